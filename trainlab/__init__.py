@@ -1,0 +1,42 @@
+"""Train generative models from a notebook. Names load on first use, so importing this package is instant."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from .engine.experiment import Experiment as Experiment
+    from .engine.fit import fit as fit
+    from .engine.previews import Audio as Audio
+    from .engine.previews import Image as Image
+    from .engine.previews import Mel as Mel
+    from .engine.previews import Text as Text
+    from .engine.previews import Video as Video
+    from .engine.recipe import Loss as Loss
+    from .engine.recipe import Phase as Phase
+    from .engine.recipe import Recipe as Recipe
+    from .engine.recipe import progress as progress
+    from .engine.run import Run as Run
+    from .engine.run import RunFailed as RunFailed
+
+_MODULES = {
+    "engine.experiment": ["Experiment"],
+    "engine.fit": ["fit"],
+    "engine.previews": ["Audio", "Image", "Mel", "Text", "Video"],
+    "engine.recipe": ["Loss", "Phase", "Recipe", "progress"],
+    "engine.run": ["Run", "RunFailed"],
+}
+_HOMES = {name: module for module, names in _MODULES.items() for name in names}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'trainlab' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f".{_HOMES[name]}", __name__), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
