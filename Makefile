@@ -1,0 +1,39 @@
+# Every target sets up .venv first, if it is missing or older than the requirements.
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: demo lab test lint export quality
+
+demo: $(READY)
+	$(BIN)/trainlab train segmentation --out runs/demo --overwrite
+	$(BIN)/trainlab sample runs/demo --out runs/demo/samples --limit 8
+	@echo "The pictures are in runs/demo/samples (start with overview.png); those from training are in runs/demo/media."
+
+lab: $(READY)
+	$(BIN)/jupyter lab nbs/experiments
+
+test: lint
+	$(BIN)/nbdev-test --skip-folder-re '^[_.]|^experiments$$'
+	$(BIN)/pytest
+
+lint: $(READY)
+	$(BIN)/python scripts/check_export.py
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+export: $(READY)
+	$(BIN)/ruff format -q
+	$(BIN)/nbdev-clean --clear-all
+	$(BIN)/nbdev-export
+
+quality: $(READY)
+	$(BIN)/python benchmarks/quality.py
+
+$(READY): settings.ini setup.py pyproject.toml
+	@sh scripts/make_venv.sh "$(PYTHON)"
+	@echo "Installing trainlab and its tools into .venv. The first time, this takes a few minutes."
+	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	@touch $@
