@@ -116,7 +116,9 @@ def test_sequences_of_11_and_101_tokens_give_the_whole_batch_gradient(tmp_path, 
     whole = (recipe.drawn @ start).square().mean()
     (gradient,) = torch.autograd.grad(whole, start)
     torch.testing.assert_close(start - recipe.weight, gradient)
-    assert run.history.loc[1, ["train/loss", "train/grad_norm"]].tolist() == pytest.approx([whole.item(), gradient.norm().item()])
+    assert run.history.loc[1, ["train/loss", "train/grad_norm"]].tolist() == pytest.approx(
+        [whole.item(), gradient.norm().item()]
+    )
 
 
 class Census(Denoiser):

@@ -43,7 +43,9 @@ def test_a_gan_step_equals_one_written_by_hand(tmp_path):
     critic_loss = (1 - hand.critic(real)).square().mean() + hand.critic(fake.detach()).square().mean()
     losses = {hand.net: (0.1, (1 - hand.critic(fake)).square().mean()), hand.critic: (0.05, critic_loss)}
     for net, (lr, loss) in losses.items():
-        for parameter, gradient in zip(net.parameters(), torch.autograd.grad(loss, list(net.parameters())), strict=True):
+        for parameter, gradient in zip(
+            net.parameters(), torch.autograd.grad(loss, list(net.parameters())), strict=True
+        ):
             parameter.data -= lr * gradient
     torch.testing.assert_close(recipe.state_dict(), hand.state_dict())
     assert run.history.loc[1, "train/critic/loss"] == pytest.approx(critic_loss.item())

@@ -74,7 +74,9 @@ def test_an_edit_is_refused_with_the_ways_out(tmp_path, old, new, named):
 def test_the_same_cell_again_is_no_change_and_trains_no_further(tmp_path):
     first = run_cell(tmp_path)
     before = snapshot(tmp_path)
-    again = run_cell(tmp_path, "\n\n" + CELL.replace("        self.calls += 1", "        # note\n        self.calls += 1"))
+    again = run_cell(
+        tmp_path, "\n\n" + CELL.replace("        self.calls += 1", "        # note\n        self.calls += 1")
+    )
     assert again["recipe"].calls == 0 and snapshot(tmp_path) == before
     assert_identical(again["recipe"].state_dict(), first["recipe"].state_dict())
     exec(CELL.splitlines()[-1], first)  # the same object, whose counter has moved
@@ -100,8 +102,12 @@ def test_the_ways_out(tmp_path, capsys):
 
     longer = edited.replace("steps=4", "steps=6").replace("lr=0.01", "lr=0.06")
     run = run_cell(tmp_path, longer, allow_changes=True)["run"]
-    assert [(change["step"], change["what"]) for change in run.changes] == [(4, "code of Toy.loss"), (4, "lr"), (4, "steps")]
-    assert run.history["train/lr"][[4, 6]].tolist() == [0.0025, 0.01]
+    assert [(change["step"], change["what"]) for change in run.changes] == [
+        (4, "code of Toy.loss"),
+        (4, "lr"),
+        (4, "steps"),
+    ]
+    assert run.history["train/lr"][[4, 6]].tolist() == pytest.approx([0.0025, 0.01])
     assert run_cell(tmp_path, longer)["run"].step == 6
 
     (tmp_path / "notes.txt").write_text("mine")
@@ -163,7 +169,9 @@ def test_init_from_starts_at_zero_and_lists_what_did_not_match(tmp_path, capsys)
     save_file({"net.3.bias": torch.ones(4), "spare": torch.ones(1)}, tmp_path / "w.safetensors")
     third = tl.fit(Denoiser(), Points(), out=tmp_path / "c", steps=1, lr=0, init_from=tmp_path / "w.safetensors")
     printed = capsys.readouterr().out
-    assert third.weights()["net.3.bias"].tolist() == [1] * 4 and "spare: absent" in printed and "net.0.weight" in printed
+    assert (
+        third.weights()["net.3.bias"].tolist() == [1] * 4 and "spare: absent" in printed and "net.0.weight" in printed
+    )
 
 
 @pytest.mark.parametrize(

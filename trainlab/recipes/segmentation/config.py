@@ -129,7 +129,7 @@ class Config:
 
 _MULTIPLIERS = {64: (1, 2, 3, 4), 128: (1, 1, 2, 3, 4), 256: (1, 1, 2, 2, 4, 4), 512: (1, 1, 2, 2, 4, 4)}
 
-# %% ../../../nbs/recipes/segmentation/11_config.ipynb #3e2f8a4a
+# %% ../../../nbs/recipes/segmentation/11_config.ipynb #c47fe44d
 SYNTHETIC_STEPS = 1000  # the demo on its own data, which is easier
 PRESETS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "demo": (
@@ -139,18 +139,19 @@ PRESETS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
             augment=True,
             standardize=True,
             width=16,
-            multipliers=(1, 2, 3),
+            multipliers=(1, 1, 2, 2),
             blocks=1,
             attention=(),
             norm_groups=4,
             patch=2,
             target="mask",
+            learn_sigma=False,
             latent_widths=(4, 8),
             sampler="ddim",
             respacing="10",
             ensemble=8,
         ),
-        dict(steps=2000, batch_size=16, lr=3e-3, warmup=50, schedule="cosine", clip=1.0),
+        dict(steps=2600, batch_size=16, lr=3e-3, warmup=50, schedule="cosine", clip=1.0),
     ),
     "paper": (
         {},

@@ -1,0 +1,90 @@
+"""Real kernels, through papermill."""
+
+from pathlib import Path
+
+import nbformat
+import papermill
+import pytest
+
+import trainlab as tl
+
+EXPERIMENTS = sorted((Path(__file__).parents[1] / "nbs" / "experiments").glob("*.ipynb"))
+SMALL = {"segmentation": dict(data="synthetic", steps=12, images_to_score=4)}
+
+RECIPE = """
+class Toy(tl.Recipe):
+    def __init__(self):
+        super().__init__()
+        self.net = torch.nn.Linear(8, 8)
+
+    def loss(self, batch):
+        return error(self.net(batch), batch).mean()
+
+    def previews(self, batch):
+        weight = self.net.weight
+        return {
+            "picture": tl.Image(weight),
+            "mel": tl.Mel(weight),
+            "sound": tl.Audio(weight.flatten().repeat(50), 8000),
+            "words": tl.Text("<script>alert(1)</script> costs $1 or $2"),
+            "clip": tl.Video(torch.stack([weight, -weight])),
+        }
+"""
+SETUP = """
+import torch, trainlab as tl
+data = torch.eye(8)
+
+def error(a, b):
+    return (a - b).square()
+"""
+
+
+def notebook_of(path, cells):
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
+    notebook.metadata.kernelspec = {"name": "python3", "language": "python", "display_name": "Python 3"}
+    nbformat.write(notebook, path)
+    return path
+
+
+def execute(source, folder, **parameters):
+    done = papermill.execute_notebook(source, folder / "done.ipynb", parameters, cwd=folder, progress_bar=False)
+    return [cell for cell in done.cells if cell.cell_type == "code"]
+
+
+def shown(cell, kind):
+    return [output.data[kind] for output in cell.outputs if kind in output.get("data", {})]
+
+
+@pytest.mark.parametrize("notebook", EXPERIMENTS, ids=lambda path: path.stem)
+def test_experiment(notebook, tmp_path):
+    cells = execute(notebook, tmp_path, out="run", **SMALL[notebook.stem])
+    run = tl.Run(tmp_path / "run")
+    assert (run.status, run.settings["processes"]) == ("finished", 2)
+    launch = next(cell for cell in cells if cell.source.count("processes=processes"))
+    assert len(shown(launch, "image/png")) >= 2
+
+
+def test_launching_from_a_used_kernel(tmp_path):
+    launch = "tl.fit(Toy(), data, data, out='{}', steps=20, batch_size=4, processes=2)"
+    attempt = "try:\n    {}\nexcept (ValueError, tl.RunFailed) as problem:\n    print(type(problem), problem)"
+    broken = RECIPE.replace(".mean()", ".mean() + no_such_name")
+    cells = [
+        SETUP + RECIPE,
+        "from accelerate import Accelerator\nAccelerator(mixed_precision='bf16')\nToy().loss(data).backward()",
+        launch.format("a"),
+        launch.format("b"),
+        RECIPE + launch.format("a"),
+        broken + attempt.format(launch.format("a")),
+        attempt.format(launch.format("c")),
+    ]
+    _, _, first, second, unedited, edited, failed = execute(notebook_of(tmp_path / "cells.ipynb", cells), tmp_path)
+
+    for cell in (first, second, unedited):
+        page = "".join(shown(cell, "text/html"))
+        assert not shown(cell, "application/vnd.jupyter.widget-view+json")
+        assert len(shown(cell, "image/png")) == 3 and "finished at step 20" in page
+        assert "<audio" in page and "image/gif" in page and "&lt;script&gt;" in page and "<script>" not in page
+    assert "already has 20 steps" in unedited.outputs[0].text
+    assert "overwrite=True" in edited.outputs[0].text and "+ no_such_name" in edited.outputs[0].text
+    report = "".join(output.get("text", "") for output in failed.outputs)
+    assert "RunFailed" in report and ".mean() + no_such_name" in report and "NameError" in report
