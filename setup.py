@@ -9,6 +9,8 @@ here = Path(__file__).parent
 parser = ConfigParser(interpolation=None)
 parser.read(here / "settings.ini", encoding="utf-8")
 settings = parser["DEFAULT"]
+extras = {key.removesuffix("_requirements"): settings[key].split() for key in settings if key.endswith("_requirements")}
+extras["dev"] = sorted({requirement for extra in extras.values() for requirement in extra})
 
 setup(
     description=settings["description"],
@@ -17,6 +19,6 @@ setup(
     python_requires=">=" + settings["min_python"],
     packages=find_packages(include=["trainlab", "trainlab.*"]),
     install_requires=settings["requirements"].split(),
-    extras_require={"dev": settings["dev_requirements"].split()},
+    extras_require=extras,
     entry_points={"console_scripts": settings["console_scripts"].split()},
 )

@@ -28,10 +28,15 @@ class Benchmark:
     targets: list[tuple[str, str, float]]
 
 
+PLAYS = "text/tinyshakespeare.txt"
 BENCHMARKS = {
     "segmentation": Benchmark(
         "segmentation", "segmentation", "--processes 2", [("ged", "<=", 0.31), ("hm_iou", ">=", 0.54)]
     ),
+    "text-flex": Benchmark("text", PLAYS, "--mode flex", [("bits_per_token", "<", 4.0), ("length_w1", "<", 4)]),
+    "text-mdm": Benchmark("text", PLAYS, "--mode mdm", []),
+    "text-ar": Benchmark("text", PLAYS, "--mode ar", [("bits_per_token", "<", 3.0)]),
+    "brackets": Benchmark("text", None, "--preset short-brackets", [("balanced", ">=", 0.35)]),
 }
 
 

@@ -1,10 +1,18 @@
+import json
 import os
 
 import pytest
 
+from trainlab.cli.main import main
+
 # Exact comparisons are made on the CPU. Tests marked `gpu` run their scripts with the devices as they were.
 VISIBLE_DEVICES = os.environ.get("CUDA_VISIBLE_DEVICES")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.fixture(autouse=True, scope="session")
+def own_cache(tmp_path_factory):
+    os.environ["TRAINLAB_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture
@@ -17,6 +25,32 @@ def gpu_environment():
 def real_data():
     from toys import DATA
 
-    if not (DATA / "segmentation").is_dir():
+    if not DATA.is_dir():
         pytest.skip(f"no real data in {DATA}; set TRAINLAB_DATA")
-    return DATA / "segmentation"
+    return DATA
+
+
+@pytest.fixture
+def downloadable():
+    """Skips the test unless a model of the Hugging Face Hub can be had."""
+
+    def downloadable(name):
+        from huggingface_hub import hf_hub_download
+
+        try:
+            hf_hub_download(name, "config.json")
+        except Exception as error:
+            pytest.skip(f"{name} cannot be downloaded: {error!r:.100}")
+        return name
+
+    return downloadable
+
+
+@pytest.fixture
+def call(capfd):
+    def call(*words, status=0):
+        assert main([str(word) for word in words]) == status, capfd.readouterr().err
+        printed, errors = capfd.readouterr()
+        return errors if status else json.loads(printed) if "--json" in words else printed
+
+    return call

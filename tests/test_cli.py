@@ -14,7 +14,6 @@ import pytest
 from test_segmentation_data import LESIONS, save, write_archives, write_tree
 
 import trainlab as tl
-from trainlab.cli.main import main
 
 TRAINLAB = Path(sys.executable).with_name("trainlab")
 TINY = ["--image-size", "16", "--width", "8", "--multipliers", "1,2", "--respacing", "3", "--batch-size", "4"]
@@ -35,16 +34,6 @@ class Mean(tl.Recipe):
 def make(size: int = 4, fail: bool = False):
     return tl.Experiment(Mean(fail), torch.ones(size), settings={"steps": 3})
 """
-
-
-@pytest.fixture
-def call(capfd):
-    def call(*words, status=0):
-        assert main([str(word) for word in words]) == status, capfd.readouterr().err
-        printed, errors = capfd.readouterr()
-        return errors if status else json.loads(printed) if "--json" in words else printed
-
-    return call
 
 
 @pytest.fixture(scope="module")

@@ -32,7 +32,8 @@ assert recipe.net[0].weight.is_cuda and "cuda" in (away.path / "logs/rank-0.log"
         """
 from trainlab.recipes.segmentation.commands import evaluate, experiment
 for precision in ("bf16", "fp16"):
-    run = experiment(timestep_sampler="loss-second-moment").fit(out=f"{out}/{precision}", steps=400, precision=precision)
+    setup = experiment(timestep_sampler="loss-second-moment")
+    run = setup.fit(out=f"{out}/{precision}", steps=400, precision=precision)
     scores = evaluate(run)
     assert scores["ged"] < scores["baseline"]["image_blind"]["ged"]
 """,

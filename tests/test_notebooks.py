@@ -9,7 +9,10 @@ import pytest
 import trainlab as tl
 
 EXPERIMENTS = sorted((Path(__file__).parents[1] / "nbs" / "experiments").glob("*.ipynb"))
-SMALL = {"segmentation": dict(data="synthetic", steps=12, images_to_score=4)}
+SMALL = {
+    "segmentation": dict(data="synthetic", steps=10, images_to_score=2),
+    "text": dict(data="python-reference", steps=10, samples=4, rows_to_score=8),
+}
 
 RECIPE = """
 class Toy(tl.Recipe):
@@ -58,8 +61,8 @@ def shown(cell, kind):
 @pytest.mark.parametrize("notebook", EXPERIMENTS, ids=lambda path: path.stem)
 def test_experiment(notebook, tmp_path):
     cells = execute(notebook, tmp_path, out="run", **SMALL[notebook.stem])
-    run = tl.Run(tmp_path / "run")
-    assert (run.status, run.settings["processes"]) == ("finished", 2)
+    runs = [tl.Run(record.parent) for record in tmp_path.rglob("run.json")]
+    assert {run.status for run in runs} == {"finished"} and 2 in [run.settings["processes"] for run in runs]
     launch = next(cell for cell in cells if cell.source.count("processes=processes"))
     assert len(shown(launch, "image/png")) >= 2
 

@@ -172,15 +172,16 @@ def test_damaged_archives_and_unknown_folders_are_explained(tmp_path):
 
 
 def test_real_archives(real_data):
-    report = check(real_data)
+    report = check(real_data / "segmentation")
     assert report["stats"]["splits"] == {"train": 3000, "val": 300, "test": 290} and not report["skipped"]
-    masks = np.concatenate([np.load(file)["masks"] for file in real_data.glob("*.npz")])
+    masks = np.concatenate([np.load(file)["masks"] for file in real_data.glob("segmentation/*.npz")])
     assert report["stats"]["foreground"] == pytest.approx(masks.mean()) and report["stats"]["patients"] == 707
 
 
 @pytest.mark.parametrize("folder, pattern, examples", [("lidc_slices", "mask-*/*", 139), ("legacy_jpg", "label*", 28)])
 def test_real_picture_files(real_data, folder, pattern, examples):
-    report = check(real_data / folder)
-    foreground = np.mean([np.asarray(PIL.Image.open(file)) > 127 for file in (real_data / folder).rglob(pattern)])
+    root = real_data / "segmentation" / folder
+    report = check(root)
+    foreground = np.mean([np.asarray(PIL.Image.open(file)) > 127 for file in root.rglob(pattern)])
     assert (report["examples"], report["skipped"]) == (examples, [])
     assert report["stats"]["foreground"] == pytest.approx(foreground)

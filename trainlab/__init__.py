@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from .engine.data import ByLength as ByLength
     from .engine.experiment import Experiment as Experiment
     from .engine.fit import fit as fit
     from .engine.previews import Audio as Audio
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from .engine.run import RunFailed as RunFailed
 
 _MODULES = {
+    "engine.data": ["ByLength"],
     "engine.experiment": ["Experiment"],
     "engine.fit": ["fit"],
     "engine.previews": ["Audio", "Image", "Mel", "Text", "Video"],

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['USAGE', 'as_json', 'as_lines', 'main']
 
-# %% ../../nbs/cli/03_main.ipynb #881f3640
+# %% ../../nbs/cli/03_main.ipynb #b39df004
 import json
 import os
+import re
 import sys
 import traceback
 from collections.abc import Iterator
@@ -21,15 +22,16 @@ USAGE = """\
 Train generative models, on one CPU or many GPUs.
 
   trainlab train RECIPE [--preset demo|paper] [--data PATH] [--out DIR] [--steps N] [--processes N]
-  trainlab check RECIPE [--data PATH]          read all the data and list what is unusable
-  trainlab eval RUN [--data PATH]              held-out metrics, beside trivial baselines
-  trainlab sample RUN [--data PATH] --out DIR  new outputs as ordinary files
+  trainlab check RECIPE [--data PATH]            read all the data and list what is unusable
+  trainlab prepare RECIPE --data PATH --out DIR  tokens and caches, made once
+  trainlab eval RUN [--data PATH]                held-out metrics, beside trivial baselines
+  trainlab sample RUN [--data PATH] --out DIR    new outputs as ordinary files
 
-RECIPE is segmentation, or module:function for your own. RUN is the --out of a training.
+RECIPE is segmentation, text, or module:function for your own. RUN is the --out of a training.
 Every verb takes --json and --config FILE. For all its options, add --help after RECIPE or RUN."""
-_VERBS = {"train": "train", "check": "check", "eval": "evaluate", "sample": "sample"}
+_VERBS = {"train": "train", "check": "check", "prepare": "prepare", "eval": "evaluate", "sample": "sample"}
 
-# %% ../../nbs/cli/03_main.ipynb #c34546e4
+# %% ../../nbs/cli/03_main.ipynb #bf20474d
 @contextmanager
 def _output_to_stderr() -> Iterator[None]:
     sys.stdout.flush()
@@ -48,26 +50,34 @@ def as_json(result: Any) -> str:
     return json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None), indent=1)
 
 
+def _printable(text: str) -> str:
+    """Text from data or a model must not steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+
+
 def as_lines(result: dict[str, Any], indent: str = "") -> Iterator[str]:
     width = max(map(len, result), default=0)
     for name, value in result.items():
         if isinstance(value, dict):
             yield f"{indent}{name}"
             yield from as_lines(value, indent + "  ")
-        elif isinstance(value, list) and value and isinstance(value[0], dict):
+        elif isinstance(value, list) and value and isinstance(value[0], dict | str):
             yield f"{indent}{name}"
-            yield from (f"{indent}  " + ": ".join(map(str, entry.values())) for entry in value)
+            for entry in value:
+                yield f"{indent}  " + _printable(
+                    entry if isinstance(entry, str) else ": ".join(map(str, entry.values()))
+                )
         elif value is not None:
             text = (", ".join(map(str, value)) or "none") if isinstance(value, list) else str(value)
             yield f"{indent}{name:{width}}  " + (f"{value:.4g}" if isinstance(value, float) else text)
 
-# %% ../../nbs/cli/03_main.ipynb #5b24f723
+# %% ../../nbs/cli/03_main.ipynb #af8d5ce9
 def _dispatch(words: list[str]) -> dict[str, Any]:
     verb, *rest = words
     if verb not in _VERBS:
         raise ValueError(f"{verb} is not a command. {nearest(verb, _VERBS)}")
     if not rest or rest[0].startswith("-"):
-        wanted = "a recipe, such as segmentation" if verb in ("train", "check") else "a run's folder"
+        wanted = "a recipe, such as segmentation" if verb in ("train", "check", "prepare") else "a run's folder"
         raise ValueError(f"`trainlab {verb}` needs {wanted}, as its first word. See `trainlab --help`.")
     from trainlab.cli import verbs
 

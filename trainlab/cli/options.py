@@ -15,7 +15,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin, get_type_hints
 
 from ..engine.config import alternatives, convert, nearest
 
-# %% ../../nbs/cli/00_options.ipynb #39810813
+# %% ../../nbs/cli/00_options.ipynb #2431b877
 @dataclass
 class Option:
     name: str
@@ -34,7 +34,8 @@ def options_of(function: Callable[..., Any], without: Collection[str] = ()) -> d
         hints = get_type_hints(function)
     except (NameError, TypeError):
         hints = {}
-    helps = dict(re.findall(r"^(\w+): (.+)$", inspect.getdoc(function) or "", flags=re.MULTILINE))
+    documents = "\n".join(inspect.getdoc(part) or "" for part in getattr(function, "__mro__", [function]))
+    helps = dict(re.findall(r"^(\w+): (.+)$", documents, flags=re.MULTILINE))
     options = {}
     for name, p in inspect.signature(function).parameters.items():
         if name not in without and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL):

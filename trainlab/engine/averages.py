@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-# %% ../../nbs/engine/08_averages.ipynb #bc4a4956
+# %% ../../nbs/engine/08_averages.ipynb #f166a8fb
 def _widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))  # half precision would round each move to zero
 
@@ -25,9 +25,11 @@ class Averages:
         self.parameters = {name: p.detach() for name, p in model.named_parameters() if p.requires_grad}
         self.values = {rate: [_widened(p).clone() for p in self.parameters.values()] for rate in rates}
 
-    def update(self) -> None:
+    def update(self, warming_at: int | None = None) -> None:
+        """Move each average towards the weights; with warm-up, given the step."""
+        most = 1.0 if warming_at is None else (1 + warming_at) / (10 + warming_at)
         for rate, average in self.values.items():
-            torch._foreach_lerp_(average, [_widened(p) for p in self.parameters.values()], 1 - rate)
+            torch._foreach_lerp_(average, [_widened(p) for p in self.parameters.values()], 1 - min(rate, most))
 
     def restore(self, rate: float, state: Mapping[str, Any]) -> None:
         for name, value in zip(self.parameters, self.values[rate], strict=True):

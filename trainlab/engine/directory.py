@@ -75,7 +75,7 @@ def _try_lock(descriptor: int, mode: int) -> bool:
         return False
     return True
 
-# %% ../../nbs/engine/09_directory.ipynb #bff58b3f
+# %% ../../nbs/engine/09_directory.ipynb #cee6c54c
 class RunDirectory:
     """Paths and small files of one run."""
 
@@ -87,6 +87,7 @@ class RunDirectory:
         self.metrics_file = self.path / "metrics.jsonl"
         self.stop_file = self.path / "stop"
         self.checkpoints = self.path / "checkpoints"
+        self.assets = self.path / "assets"
         self.media = self.path / "media"
         self.logs = self.path / "logs"
         self._lock_file = self.path / ".lock"
@@ -141,7 +142,7 @@ class RunDirectory:
 
     def clear(self) -> None:
         """Remove what training wrote, and leave what the user put beside it."""
-        for folder in (self.checkpoints, self.media, self.logs):
+        for folder in (self.checkpoints, self.assets, self.media, self.logs):
             remove_folder(folder)
         for file in (self.metrics_file, self.progress_file, self.identity_file):
             file.unlink(missing_ok=True)

@@ -159,7 +159,7 @@ def _hand_back(job: Job, plan: Plan) -> Run:
     print(*plan.messages, sep="\n", flush=True)
     return _load_last(job)
 
-# %% ../../nbs/engine/23_fit.ipynb #a006f60c
+# %% ../../nbs/engine/23_fit.ipynb #2174cf19
 def fit(
     recipe: Recipe,
     train: Examples,
@@ -177,6 +177,7 @@ def fit(
     schedule: Schedule = "constant",
     warmup: int = 0,
     ema: float | Sequence[float] = (),
+    ema_warmup: bool = False,
     precision: str = "fp32",
     log_every: int | None = None,
     valid_every: int | None = None,
@@ -204,6 +205,7 @@ def fit(
     schedule: constant, linear, cosine, or cosine:N for N cycles; in Python also a function from step to factor
     warmup: steps over which the rate rises
     ema: decay rates of weight averages
+    ema_warmup: start the averages with a low decay, so that they soon forget the initial weights
     precision: fp32, bf16 or fp16
     log_every: steps between rows of the history
     valid_every: steps between validations

@@ -19,7 +19,7 @@ from .recipe import Recipe
 from .settings import FREE_TO_CHANGE, Settings
 from .weights import own_state, shapes
 
-# %% ../../nbs/engine/13_identity.ipynb #ef8de379
+# %% ../../nbs/engine/13_identity.ipynb #ad26388a
 def config_of(recipe: Recipe) -> dict[str, Any] | None:
     """The recipe's `config`, if it is a dataclass or a dict, as JSON values."""
     config = getattr(recipe, "config", None)
@@ -46,6 +46,8 @@ def identify(recipe: Recipe, train: Examples, valid: Examples | None, settings: 
         facts[f"length of {name}"] = None if data is None else len(data)
         if isinstance(mark := getattr(data, "fingerprint", None), str):
             facts[f"contents of {name}"] = mark
+    if isinstance(order := getattr(train, "order", None), str):
+        facts["order of train"] = order
     own = shapes(own_state(recipe))
     facts |= {f"shape of {name}": shape for name, shape in own.items()}
     fixed = [name for name, parameter in recipe.named_parameters() if name in own and not parameter.requires_grad]

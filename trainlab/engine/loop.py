@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Job', 'Loop']
 
-# %% ../../nbs/engine/17_loop.ipynb #61b787be
+# %% ../../nbs/engine/17_loop.ipynb #6265c256
 import math
 import time
 from collections.abc import Callable, Generator, Iterator
@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .checkpoints import Checkpoints, badness, monitored_name
-from .data import Examples, Loader, Part, deal, step_indices
+from .data import Examples, Loader, Part, deal, indices_of
 from .directory import RunDirectory, read_json, sync, write_json
 from .history import append_row, describe_row
 from .identity import fingerprint
@@ -37,7 +37,7 @@ class Job:
     directory: RunDirectory
     start: int = 0  # the checkpoint to go on from; 0 for none
 
-# %% ../../nbs/engine/17_loop.ipynb #b9292fdd
+# %% ../../nbs/engine/17_loop.ipynb #9a8fd716
 class Loop:
     def __init__(self, job: Job, group: Group, on_progress: Callable[[], None] = lambda: None) -> None:
         self.job, self.group, self.on_progress = job, group, on_progress
@@ -110,7 +110,7 @@ class Loop:
         steps = range(self.job.start + 1, settings.steps + 1)
 
         def parts(step: int) -> list[Part]:
-            indices = step_indices(settings.seed, step, settings.batch_size, len(data))
+            indices = indices_of(data, settings.seed, step, settings.batch_size)
             return deal("train", step, indices, settings.micro_batch, self.group)
 
         loader = Loader(data, self.job.recipe.collate, settings.seed)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Plan', 'decide', 'begin']
 
-# %% ../../nbs/engine/20_plan.ipynb #f15e5193
+# %% ../../nbs/engine/20_plan.ipynb #fb4397f4
 import platform
 import subprocess
 import time
@@ -16,10 +16,11 @@ from typing import Any
 
 from .. import __version__
 from .checkpoints import Checkpoints
-from .directory import FORMAT, read_json, remove_folder, step_folders, write_json
+from .directory import FORMAT, read_json, remove_folder, step_folders, sync, write_json
 from .history import append_start
 from .identity import Change, config_of, differences, identify, side_by_side
 from .loop import Job
+from .recipe import Recipe
 from .run import Run
 from .settings import gives_all_work
 from .weights import match, read_weights_file
@@ -95,13 +96,25 @@ def _initialise(job: Job, source: Path) -> str:
     job.recipe.load_state_dict(fitting, strict=False)
     return f"Took {len(fitting)} tensors from {source}." + (f" Unmatched:{listing}" if unmatched else "")
 
-# %% ../../nbs/engine/20_plan.ipynb #62eaff03
+# %% ../../nbs/engine/20_plan.ipynb #501e8d0c
 def _git_commit() -> str | None:
     try:
         answer = subprocess.run(["git", "rev-parse", "HEAD"], capture_output=True, text=True, timeout=5, check=True)
     except (OSError, subprocess.SubprocessError):
         return None
     return answer.stdout.strip()
+
+
+def _save_assets(job: Job) -> None:
+    if type(job.recipe).save_assets is not Recipe.save_assets:
+        aside = job.directory.path / ".new-assets"
+        remove_folder(aside)
+        aside.mkdir()
+        job.recipe.save_assets(aside)
+        for file in aside.rglob("*"):
+            sync(file)
+        remove_folder(job.directory.assets)
+        aside.rename(job.directory.assets)
 
 
 def begin(job: Job, plan: Plan) -> None:
@@ -124,6 +137,7 @@ def begin(job: Job, plan: Plan) -> None:
     }
     write_json(directory.record_file, record)
     if plan.changes or not job.start:
+        _save_assets(job)
         write_json(directory.identity_file, plan.identity)
     leftovers = [folder for step, folder in step_folders(directory.media).items() if step > job.start]
     for folder in [*leftovers, *directory.path.glob("*/.step-*.partial")]:

@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['Loss', 'as_loss', 'Phase', 'Recipe', 'Progress', 'progress', 'at', 'begin_training', 'evaluating']
 
-# %% ../../nbs/engine/01_recipe.ipynb #e9421683
+# %% ../../nbs/engine/01_recipe.ipynb #5f13c120
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -62,7 +63,7 @@ class Phase:
     clip: float | None = None  # default: the `clip` given to `fit`
     every: int = 1  # takes its turn on steps that are multiples of this
 
-# %% ../../nbs/engine/01_recipe.ipynb #dbafbaca
+# %% ../../nbs/engine/01_recipe.ipynb #8a4287c1
 class Recipe(nn.Module):
     """Networks and a loss. An optional `config` attribute, a dataclass or a dict, is recorded with the run."""
 
@@ -90,6 +91,9 @@ class Recipe(nn.Module):
     def frozen_modules(self) -> Iterable[nn.Module]:
         """Submodules that only help: kept in evaluation mode, and neither trained, saved nor averaged."""
         return ()
+
+    def save_assets(self, folder: Path) -> None:
+        """Write what the model cannot be used without, such as a tokeniser, into the run's `assets` folder."""
 
     def after_step(self, notes: list[Any]) -> None:
         """Called on every rank after each step, with all `Loss.notes` in batch order. Keep its state in buffers."""

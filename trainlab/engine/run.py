@@ -37,7 +37,7 @@ def _views() -> Any:
 def open_view(run: "Run") -> View:
     return _views().watch(run)
 
-# %% ../../nbs/engine/19_run.ipynb #8608b02e
+# %% ../../nbs/engine/19_run.ipynb #aa2479a8
 FAILED_NOTE = "This ended the run"  # starts the note on an exception that came from training, not from its input
 
 
@@ -157,7 +157,7 @@ class Run:
         if re.fullmatch(r"trainlab\.recipes\.\w+\.recipe", described["module"]):
             cls = getattr(import_module(described["module"]), described["class"], None)
             if isinstance(cls, type) and issubclass(cls, Recipe) and hasattr(cls, "from_config"):
-                return cls.from_config(described["config"])
+                return cls.from_config(described["config"], self.directory.assets)
         raise ValueError(
             f"{self.path} was trained with {described['class']}, and a run holds no code. "
             f"Build the recipe and pass it in: run.load(into={described['class']}(...))."

@@ -38,7 +38,7 @@ def even_share(batch_size: int, processes: int) -> int:
     size = math.ceil(batch_size / processes)
     return size if gives_all_work(batch_size, size, processes) else batch_size // processes
 
-# %% ../../nbs/engine/04_settings.ipynb #8c76abfc
+# %% ../../nbs/engine/04_settings.ipynb #eef6c233
 FREE_TO_CHANGE = ("processes", "micro_batch", "workers", "log_every", "valid_every", "sample_every", "save_every")
 
 
@@ -56,6 +56,7 @@ class Settings:
     schedule: Schedule
     warmup: int
     ema: tuple[float, ...]
+    ema_warmup: bool
     precision: str
     log_every: int
     valid_every: int

@@ -29,7 +29,7 @@ from .weights import own_state
 PATIENCE = 30  # non-finite updates in a row that end a run; enough for fp16 to find its loss scale
 PREVIEW_EXAMPLES = 8
 
-# %% ../../nbs/engine/16_trainer.ipynb #e5857757
+# %% ../../nbs/engine/16_trainer.ipynb #ca67f83a
 class Trainer:
     def __init__(self, recipe: Recipe, settings: Settings, group: Group) -> None:
         if group.size > 1 and group.device.type == "cuda":
@@ -78,7 +78,7 @@ class Trainer:
                 metrics |= tally.means(group, phase.prefix) | {phase.prefix + k: v for k, v in figures.items()}
 
         if updated:
-            self.averages.update()
+            self.averages.update(step if settings.ema_warmup else None)
             notes = sorted(sum(group.gather(notes), []), key=lambda note: note[:2]) if noted else []
             with torch.no_grad(), at(Progress(step, settings.steps, 0, settings.batch_size)):
                 self.recipe.after_step([to_device(note, group.device) for *_, note in notes])

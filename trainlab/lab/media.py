@@ -5,22 +5,28 @@
 # %% auto #0
 __all__ = ['as_text', 'previews_html', 'preview_outputs']
 
-# %% ../../nbs/lab/02_media.ipynb #7e34e180
+# %% ../../nbs/lab/02_media.ipynb #fa0d32ba
 import base64
 import html
+import json
 
 import PIL.Image
 from IPython.display import HTML, Audio, DisplayObject, Image
 
-from ..engine.previews import SavedPreview
+from ..engine.previews import COLOURS, SavedPreview
 
 _TYPES = {".png": "image/png", ".gif": "image/gif", ".wav": "audio/wav"}
 
-# %% ../../nbs/lab/02_media.ipynb #603163af
-def as_text(text: str, tag: str = "code") -> str:
+# %% ../../nbs/lab/02_media.ipynb #7d68f29a
+def as_text(text: str | list[tuple[str, str]], tag: str = "code") -> str:
+    """A string, or (text, colour) pairs, as HTML."""
+    inner = "".join(
+        f'<span style="color:{COLOURS[colour]}">{html.escape(part)}</span>' if colour in COLOURS else html.escape(part)
+        for part, colour in ([(text, "")] if isinstance(text, str) else text)
+    )
     style = "background:none;color:inherit;padding:0;margin:0;white-space:pre-wrap;overflow-wrap:anywhere"
     font = ";font:inherit" if tag == "code" else ";line-height:1.35"
-    return f'<{tag} style="{style}{font}">{html.escape(text)}</{tag}>'
+    return f'<{tag} style="{style}{font}">{inner}</{tag}>'
 
 
 def _width(preview: SavedPreview) -> int:
@@ -36,6 +42,8 @@ def _label(preview: SavedPreview) -> str:
 
 def _body(preview: SavedPreview) -> str:
     if (kind := _TYPES.get(preview.path.suffix)) is None:
+        if (spans := preview.path.with_suffix(".json")).is_file():
+            return as_text(json.loads(spans.read_bytes()), "pre")
         return as_text(preview.path.read_text(encoding="utf-8", errors="replace"), "pre")
     source = f"data:{kind};base64,{base64.b64encode(preview.path.read_bytes()).decode()}"
     if kind == "audio/wav":

@@ -129,8 +129,8 @@ class Config:
 
 _MULTIPLIERS = {64: (1, 2, 3, 4), 128: (1, 1, 2, 3, 4), 256: (1, 1, 2, 2, 4, 4), 512: (1, 1, 2, 2, 4, 4)}
 
-# %% ../../../nbs/recipes/segmentation/11_config.ipynb #c47fe44d
-SYNTHETIC_STEPS = 1000  # the demo on its own data, which is easier
+# %% ../../../nbs/recipes/segmentation/11_config.ipynb #58ffe709
+SYNTHETIC_STEPS = 600  # the demo on its own data, which is easier
 PRESETS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "demo": (
         dict(
@@ -151,7 +151,7 @@ PRESETS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
             respacing="10",
             ensemble=8,
         ),
-        dict(steps=2600, batch_size=16, lr=3e-3, warmup=50, schedule="cosine", clip=1.0),
+        dict(steps=1600, batch_size=16, lr=3e-3, warmup=50, schedule="cosine", clip=1.0, valid_every=400),
     ),
     "paper": (
         {},

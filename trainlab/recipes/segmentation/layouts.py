@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Listing', 'walk', 'list_cases']
 
-# %% ../../../nbs/recipes/segmentation/08_layouts.ipynb #e7710498
+# %% ../../../nbs/recipes/segmentation/08_layouts.ipynb #8a8c1838
 import os
 import re
 import zipfile
@@ -17,15 +17,12 @@ from pathlib import Path
 
 import numpy as np
 
+from ...blocks.files import existing, folders_below, split_named
 from ...engine.directory import is_stray
 from .cases import Case, Unusable
 from .pixels import SUFFIXES
 
-# %% ../../../nbs/recipes/segmentation/08_layouts.ipynb #99836c90
-_SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-_SPLITS |= dict.fromkeys(["val", "valid", "validation"], "val")
-
-
+# %% ../../../nbs/recipes/segmentation/08_layouts.ipynb #57da64e3
 @dataclass
 class Listing:
     layout: str
@@ -33,30 +30,9 @@ class Listing:
     problems: list[Unusable] = field(default_factory=list)
 
 
-def _natural(name: str) -> list[str | int]:
-    """A sort key that puts slice-2 before slice-10."""
-    return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"([0-9]+)", name.lower()))]
-
-
 def walk(root: Path) -> dict[Path, list[Path]]:
     """Every folder at or below `root` with its picture files, in natural order. Links are followed once."""
-    found: dict[Path, list[Path]] = {}
-
-    def visit(folder: Path, above: set[Path]) -> None:
-        if (real := folder.resolve()) in above:
-            return
-        entries = sorted((e for e in os.scandir(folder) if not is_stray(e.name)), key=lambda e: _natural(e.name))
-        found[folder] = [Path(e) for e in entries if not e.is_dir() and Path(e).suffix.lower() in SUFFIXES]
-        for entry in entries:
-            if entry.is_dir():
-                visit(Path(entry), above | {real})
-
-    visit(root, set())
-    return found
-
-
-def _split_of(parts: Iterable[str]) -> str | None:
-    return next((_SPLITS[part.lower()] for part in parts if part.lower() in _SPLITS), None)
+    return {folder: [f for f in files if f.suffix.lower() in SUFFIXES] for folder, files in folders_below(root).items()}
 
 
 def _name_of(path: Path, root: Path) -> str:
@@ -79,7 +55,7 @@ def _usual(reader_sets: Iterable[Iterable[str]]) -> frozenset[str]:
 _MISSING = "this mask is missing. Add it (all zeros if the reader saw nothing), or remove the image"
 _UNEVEN = "; if the readers differ on purpose, set uneven_readers"
 
-# %% ../../../nbs/recipes/segmentation/08_layouts.ipynb #52b18c09
+# %% ../../../nbs/recipes/segmentation/08_layouts.ipynb #cc26b19e
 def _list_archives(files: list[Path]) -> Listing:
     listing = Listing("NPZ archives")
     for file in files:
@@ -101,13 +77,13 @@ def _list_archives(files: list[Path]) -> Listing:
             and images.min() >= 0 <= 255 - images.max()
         ):
             images = images.astype(np.uint8)
-        split = _split_of(reversed(re.split(r"[\W_]", file.stem)))
+        split = split_named(reversed(re.split(r"[\W_]", file.stem)))
         for n, (image, masks) in enumerate(zip(images, arrays["masks"], strict=True)):
             patient = str(arrays["patient"][n]) if "patient" in arrays else None
             listing.cases.append(Case(f"{file.stem}_{n:04}", f"{file}, item {n}", image, masks, patient, split))
     return listing
 
-# %% ../../../nbs/recipes/segmentation/08_layouts.ipynb #eb2e390f
+# %% ../../../nbs/recipes/segmentation/08_layouts.ipynb #3995cf24
 def _list_arrays(root: Path, folders: dict[Path, list[Path]], pairs: list[tuple[Path, Path]]) -> Listing:
     listing = Listing("NPY arrays")
     for images, labels in pairs:
@@ -116,7 +92,7 @@ def _list_arrays(root: Path, folders: dict[Path, list[Path]], pairs: list[tuple[
             _by_key([(f.stem if alike else re.sub(r"\D+", " ", f.stem).strip(), f) for f in files], listing.problems)
             for files in (folders[images], folders[labels])
         ]
-        split = _split_of(images.relative_to(root).parts)
+        split = split_named(images.relative_to(root).parts)
         for key, image in sides[0].items():
             if key in sides[1]:
                 name = _name_of(image.with_suffix(""), root)
@@ -131,15 +107,15 @@ def _orphans(masks: dict[str, Path], images: dict[str, Path], folder: Path) -> l
     reason = f"this mask has no image in {folder}. Add the image, or remove the mask"
     return [Unusable(file, reason) for key, file in masks.items() if key not in images]
 
-# %% ../../../nbs/recipes/segmentation/08_layouts.ipynb #a01efcae
+# %% ../../../nbs/recipes/segmentation/08_layouts.ipynb #8a81ae0c
 def _patients(root: Path, homes: list[Path]) -> dict[Path, str | None]:
-    paths = {home: [p for p in home.relative_to(root).parts if p.lower() not in _SPLITS] for home in homes}
+    paths = {home: [p for p in home.relative_to(root).parts if not split_named([p])] for home in homes}
     shared = len(os.path.commonprefix(list(paths.values())))
     patients: dict[Path, str | None] = {}
     for home, parts in paths.items():
         lidc = next((part.upper() for part in home.parts if re.fullmatch(r"(?i)LIDC-IDRI-\d+", part)), None)
         own = parts[shared] if len(parts) > shared else None
-        split = _split_of(home.relative_to(root).parts)
+        split = split_named(home.relative_to(root).parts)
         patients[home] = lidc or (f"{split}/{own}" if own and own.isdigit() and split else own)  # numbering restarts
     return patients
 
@@ -159,14 +135,14 @@ def _list_tree(
             problems += [Unusable(inner[r] / image.name, _MISSING) for r, masks in files.items() if key not in masks]
             listing.problems += problems
             if not problems:
-                name, split = _name_of(image.with_suffix(""), root), _split_of(home.relative_to(root).parts)
+                name, split = _name_of(image.with_suffix(""), root), split_named(home.relative_to(root).parts)
                 masks = [masks[key] for masks in files.values()]
                 listing.cases.append(Case(name, str(image), image, masks, patients[home], split))
         for found in files.values():
             listing.problems += _orphans(found, images, home / "images")
     return listing
 
-# %% ../../../nbs/recipes/segmentation/08_layouts.ipynb #b5a3eeb3
+# %% ../../../nbs/recipes/segmentation/08_layouts.ipynb #3b193f02
 def _role(file: Path) -> str:
     return file.stem.partition("_")[0].lower()
 
@@ -187,15 +163,14 @@ def _list_legacy(root: Path, folders: dict[Path, list[Path]], uneven: bool) -> L
             absent = sorted(usual - files.keys())
             listing.problems += [Unusable(folder / f"{r}_{image.suffix}", _MISSING + _UNEVEN) for r in absent]
         else:
-            split = _split_of(folder.relative_to(root).parts)
+            split = split_named(folder.relative_to(root).parts)
             listing.cases.append(Case(_name_of(folder, root), str(image), image, list(files.values()), None, split))
     return listing
 
-# %% ../../../nbs/recipes/segmentation/08_layouts.ipynb #2f972459
+# %% ../../../nbs/recipes/segmentation/08_layouts.ipynb #feb9f2fb
 def list_cases(path: Path, uneven_readers: bool = False) -> Listing | None:
     """The cases at `path`, or None if it is in no known layout. No picture is opened yet."""
-    if not path.exists():
-        raise FileNotFoundError(f"The data path {path} does not exist. Check it for a typing mistake.")
+    path = existing(path)
     nearby = sorted(p for p in path.iterdir() if not is_stray(p.name)) if path.is_dir() else [path]
     if archives := [file for file in nearby if file.suffix.lower() == ".npz"]:
         return _list_archives(archives)

@@ -5,13 +5,15 @@
 # %% auto #0
 __all__ = ['SHEET_CAPTION', 'sheet', 'Segmentation']
 
-# %% ../../../nbs/recipes/segmentation/12_recipe.ipynb #2720b56f
+# %% ../../../nbs/recipes/segmentation/12_recipe.ipynb #4f644bd3
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from ...blocks.layers import too_big_for_previews
 from ...engine.previews import Image, Preview
 from ...engine.recipe import Loss, Recipe
 from .config import Config
@@ -44,7 +46,7 @@ def sheet(images: Tensor, readers: list[Tensor], ensemble: Ensemble) -> Image:
         tiles += [summary.cpu().expand(3, -1, -1) for summary in (ensemble.mean[n], 4 * ensemble.variance[n])]
     return Image(torch.stack(tiles), columns=len(tiles) // len(images), caption=SHEET_CAPTION)
 
-# %% ../../../nbs/recipes/segmentation/12_recipe.ipynb #384bc61e
+# %% ../../../nbs/recipes/segmentation/12_recipe.ipynb #77fec224
 class Segmentation(Recipe):
     """Batches are dicts of `image` (B, C, H, W) and `mask` (B, 1, H, W), with `label` (B,) if there are classes."""
 
@@ -80,7 +82,7 @@ class Segmentation(Recipe):
         self.register_buffer("image_std", torch.ones(()))
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any]) -> Self:
+    def from_config(cls, config: Mapping[str, Any], assets: Path) -> Self:
         return cls(Config(**config))
 
     def predict(
@@ -138,7 +140,12 @@ class Segmentation(Recipe):
 
     @torch.no_grad()
     def sample(
-        self, image: Tensor, n: int | None = None, label: Tensor | None = None, generator: torch.Generator | None = None
+        self,
+        image: Tensor,
+        n: int | None = None,
+        label: Tensor | None = None,
+        generator: torch.Generator | None = None,
+        respacing: str | None = None,
     ) -> Ensemble:
         """`n` independent masks for each of the images (B, C, H, W), all chains in one batch."""
         c, n = self.config, n or self.config.ensemble
@@ -149,13 +156,14 @@ class Segmentation(Recipe):
             return self.predict(images, y_t, t, labels)[1:]
 
         noise = images.new_empty(len(images), 1, *image.shape[2:]).normal_(generator=generator)
-        arguments = (predictor, self.diffusion.respaced(c.respacing), noise, generator)
+        arguments = (predictor, self.diffusion.respaced(respacing or c.respacing), noise, generator)
         y = ddpm(*arguments) if c.sampler == "ddpm" else ddim(*arguments, eta=c.eta)
         return Ensemble(y.view(len(image), n, *image.shape[2:]))
 
     def previews(self, batch: Mapping[str, Any]) -> dict[str, Preview]:
-        few = {name: value[:4] for name, value in batch.items()}
-        ensemble = self.sample(few["image"], label=few.get("label"))
+        images, n, respacing = (1, 1, "2") if too_big_for_previews(self) else (4, None, None)
+        few = {name: value[:images] for name, value in batch.items()}
+        ensemble = self.sample(few["image"], n, few.get("label"), respacing=respacing)
         return {"masks": sheet(few["image"], list(few.get("readers", few["mask"])), ensemble)}
 
     def evaluate(self, batch: Mapping[str, Any]) -> dict[str, float]:
