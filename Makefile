@@ -4,7 +4,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo lab test lint export quality
+.PHONY: demo lab test notebooks lint export quality
 
 demo: $(READY)
 	$(BIN)/trainlab train segmentation --out runs/demo --overwrite
@@ -14,9 +14,12 @@ demo: $(READY)
 lab: $(READY)
 	$(BIN)/jupyter lab nbs/experiments
 
-test: lint
-	$(BIN)/nbdev-test --skip-folder-re '^[_.]|^experiments$$'
-	$(BIN)/pytest
+test: $(READY)
+	$(MAKE) --no-print-directory -j2 lint notebooks
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+notebooks: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2 --skip-folder-re '^[_.]|^experiments$$'
 
 lint: $(READY)
 	$(BIN)/python scripts/check_export.py

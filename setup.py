@@ -10,7 +10,8 @@ parser = ConfigParser(interpolation=None)
 parser.read(here / "settings.ini", encoding="utf-8")
 settings = parser["DEFAULT"]
 extras = {key.removesuffix("_requirements"): settings[key].split() for key in settings if key.endswith("_requirements")}
-extras["dev"] = sorted({requirement for extra in extras.values() for requirement in extra})
+# BigVGAN's package brings its whole training stack, so its one test runs only where it is installed.
+extras["dev"] = sorted({package for name, packages in extras.items() if name != "bigvgan" for package in packages})
 
 setup(
     description=settings["description"],

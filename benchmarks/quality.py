@@ -25,7 +25,8 @@ class Benchmark:
     recipe: str
     data: str | None  # relative to DATA
     flags: str
-    targets: list[tuple[str, str, float]]
+    targets: list[tuple[str, str, float]]  # a metric, or metric/baseline for their ratio
+    scoring: str = ""  # flags of eval
 
 
 PLAYS = "text/tinyshakespeare.txt"
@@ -37,6 +38,13 @@ BENCHMARKS = {
     "text-mdm": Benchmark("text", PLAYS, "--mode mdm", []),
     "text-ar": Benchmark("text", PLAYS, "--mode ar", [("bits_per_token", "<", 3.0)]),
     "brackets": Benchmark("text", None, "--preset short-brackets", [("balanced", ">=", 0.35)]),
+    "speech": Benchmark(
+        "speech",
+        "speech/digits.tsv",
+        "",
+        [("mel_l1/global_mean", "<=", 0.75), ("word_accuracy", ">=", 0.5), ("speaker_accuracy", ">=", 0.6)],
+        scoring="--judge facebook/wav2vec2-base-960h",
+    ),
 }
 
 
@@ -52,9 +60,12 @@ def measure(name: str, benchmark: Benchmark) -> bool:
     out = ROOT / "runs" / "quality" / name
     data = ["--data", DATA / benchmark.data] if benchmark.data else []
     _, training = trainlab("train", benchmark.recipe, *data, "--out", out, "--overwrite", *benchmark.flags.split())
-    scores, scoring = trainlab("eval", out)
+    scores, scoring = trainlab("eval", out, *benchmark.scoring.split())
     (out / "scores.json").write_text(json.dumps(scores, indent=1))
     print(f"{name}: trained in {training:.0f} s, scored in {scoring:.0f} s; all scores in {out / 'scores.json'}")
+    for metric, _, baseline in (target[0].partition("/") for target in benchmark.targets):
+        if baseline:
+            scores[f"{metric}/{baseline}"] = scores[metric] / scores["baseline"][baseline]
     met = [RELATIONS[relation](scores[metric], target) for metric, relation, target in benchmark.targets]
     for (metric, relation, target), good in zip(benchmark.targets, met, strict=True):
         print(f"  {metric} {scores[metric]:.3f}, target {relation} {target}: {'met' if good else 'MISSED'}", flush=True)

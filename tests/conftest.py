@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 
 import pytest
 
@@ -8,6 +9,8 @@ from trainlab.cli.main import main
 # Exact comparisons are made on the CPU. Tests marked `gpu` run their scripts with the devices as they were.
 VISIBLE_DEVICES = os.environ.get("CUDA_VISIBLE_DEVICES")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores, and waiting threads would spin
+    os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -17,6 +20,8 @@ def own_cache(tmp_path_factory):
 
 @pytest.fixture
 def gpu_environment():
+    if shutil.which("nvidia-smi") is None:
+        pytest.skip("needs a GPU")
     environment = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
     return environment if VISIBLE_DEVICES is None else environment | {"CUDA_VISIBLE_DEVICES": VISIBLE_DEVICES}
 

@@ -17,7 +17,7 @@ import trainlab as tl
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="chromium is not on the PATH")
-expect.set_options(timeout=120_000)
+expect.set_options(timeout=90_000)
 
 
 @contextmanager

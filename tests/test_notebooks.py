@@ -12,6 +12,7 @@ EXPERIMENTS = sorted((Path(__file__).parents[1] / "nbs" / "experiments").glob("*
 SMALL = {
     "segmentation": dict(data="synthetic", steps=10, images_to_score=2),
     "text": dict(data="python-reference", steps=10, samples=4, rows_to_score=8),
+    "speech": dict(data="synthetic", steps=4, clips_to_score=2),
 }
 
 RECIPE = """

@@ -46,14 +46,14 @@ class MappedArray:
             self._touched = 0
         return values
 
-# %% ../../nbs/blocks/02_arrays.ipynb #27a79de1
+# %% ../../nbs/blocks/02_arrays.ipynb #8c20e4d6
 class RaggedWriter:
     """Writes `stem.bin` and `stem.ends`. `layout()` is what `Ragged` needs to open them."""
 
     def __init__(self, stem: Path, dtype: str) -> None:
         self.dtype, self.items, self.values = np.dtype(dtype).newbyteorder("<"), 0, 0
         self._values, self._ends = (stem.with_suffix(suffix).open("wb") for suffix in (".bin", ".ends"))
-        self._digest = hashlib.sha256()
+        self._stem, self._digest = stem, hashlib.sha256()
 
     def append(self, item: np.ndarray) -> None:
         self.items, self.values = self.items + 1, self.values + item.size
@@ -65,6 +65,12 @@ class RaggedWriter:
     def layout(self) -> dict[str, Any]:
         digest = self._digest.hexdigest()[:16]
         return {"dtype": self.dtype.str, "items": self.items, "values": self.values, "digest": digest}
+
+    def opened(self) -> "Ragged":
+        """What has been written so far."""
+        self._values.flush()
+        self._ends.flush()
+        return Ragged(self._stem, self.layout())
 
     def __enter__(self) -> Self:
         return self

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Surroundings', 'pack', 'worker_environment', 'spawn', 'kill', 'first_interrupt']
 
-# %% ../../nbs/engine/22_launch.ipynb #8c4fcba7
+# %% ../../nbs/engine/22_launch.ipynb #499ebba2
 import json
 import linecache
+import marshal
 import os
 import signal
 import subprocess
@@ -18,7 +19,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.machinery import PathFinder
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import IO, Any, Self
 
 import cloudpickle
@@ -70,7 +71,7 @@ def _loaded_by_path() -> list[ModuleType]:
             found.append(module)
     return [module for module in found if module.__name__ not in cloudpickle.list_registry_pickle_by_value()]
 
-# %% ../../nbs/engine/22_launch.ipynb #7797181f
+# %% ../../nbs/engine/22_launch.ipynb #fabc370c
 def _culprit(name: str, thing: Any, depth: int = 0) -> str | None:
     try:
         with open(os.devnull, "wb") as nowhere:
@@ -84,6 +85,15 @@ def _culprit(name: str, thing: Any, depth: int = 0) -> str | None:
     return None
 
 
+class _Pickler(cloudpickle.Pickler):
+    """Code keeps its file's name, which cloudpickle drops, so that a worker's traceback can show a cell's lines."""
+
+    def reducer_override(self, thing: Any) -> Any:
+        if isinstance(thing, CodeType):
+            return marshal.loads, (marshal.dumps(thing),)
+        return super().reducer_override(thing)
+
+
 def pack(job: Job) -> IO[bytes]:
     file = tempfile.TemporaryFile()  # noqa: SIM115
     modules = _loaded_by_path()
@@ -91,7 +101,7 @@ def pack(job: Job) -> IO[bytes]:
         cloudpickle.register_pickle_by_value(module)
     try:
         cloudpickle.dump(Surroundings.capture(), file)
-        cloudpickle.dump(job, file)
+        _Pickler(file).dump(job)
         file.flush()
     except (TypeError, RuntimeError, cloudpickle.pickle.PicklingError) as error:
         file.close()

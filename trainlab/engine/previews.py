@@ -59,7 +59,7 @@ def grid(pictures: list[np.ndarray], columns: int | None = None, gap: int = 2) -
         sheet[top : top + height, left : left + width] = picture
     return sheet
 
-# %% ../../nbs/engine/00_previews.ipynb #aef3eef3
+# %% ../../nbs/engine/00_previews.ipynb #e839ae13
 @dataclass
 class Preview:
     """Something to look at or hear. Each kind writes one ordinary file."""
@@ -104,15 +104,21 @@ class Mel(Preview):
     span: tuple[float, float] | None = None
     suffix = ".png"
 
-    def save(self, path: Path) -> None:
-        from matplotlib.image import imsave
+    def picture(self) -> PIL.Image.Image:
+        """Each bin and frame is a square of pixels, so that a short clip is not tiny."""
+        from matplotlib.cm import ScalarMappable
+        from matplotlib.colors import Normalize
 
         mel = _array(self.data)
         mel = mel[0] if mel.ndim == 3 and len(mel) == 1 else mel
         if mel.ndim != 2:
             raise ValueError(f"tl.Mel got shape {mel.shape}. Give one spectrogram, (bins, frames).")
-        low, high = self.span or (None, None)
-        imsave(path, mel, vmin=low, vmax=high, cmap="magma", origin="lower")
+        colours = ScalarMappable(Normalize(*self.span or ()), "magma").to_rgba(mel[::-1], bytes=True)
+        side = max(1, 128 // len(mel))
+        return PIL.Image.fromarray(colours.repeat(side, axis=0).repeat(side, axis=1))
+
+    def save(self, path: Path) -> None:
+        self.picture().save(path)
 
 
 @dataclass

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['explain_failure', 'reserve_port', 'supervise']
 
-# %% ../../nbs/engine/21_supervisor.ipynb #ba5bef29
+# %% ../../nbs/engine/21_supervisor.ipynb #c5e21d98
 import json
 import mmap
 import os
@@ -15,6 +15,7 @@ import socket
 import sys
 import time
 import traceback
+from importlib import import_module
 
 import torch.distributed as dist
 
@@ -64,7 +65,7 @@ def reserve_port() -> socket.socket:
     holder.bind(("127.0.0.1", 0))
     return holder
 
-# %% ../../nbs/engine/21_supervisor.ipynb #e801f968
+# %% ../../nbs/engine/21_supervisor.ipynb #dc187a2d
 def supervise() -> None:
     orders = json.loads(sys.argv[1])
     directory = RunDirectory(orders["path"])
@@ -76,6 +77,8 @@ def supervise() -> None:
             _rank(*arguments)
         else:
             from accelerate import notebook_launcher
+
+            import_module("torch._dynamo")  # every optimiser imports it; once here is cheaper than once per rank
 
             with reserve_port() as holder:
                 notebook_launcher(_rank, arguments, orders["processes"], use_port=str(holder.getsockname()[1]))

@@ -17,7 +17,7 @@ from ..engine.previews import COLOURS, SavedPreview
 
 _TYPES = {".png": "image/png", ".gif": "image/gif", ".wav": "audio/wav"}
 
-# %% ../../nbs/lab/02_media.ipynb #7d68f29a
+# %% ../../nbs/lab/02_media.ipynb #35eae99b
 def as_text(text: str | list[tuple[str, str]], tag: str = "code") -> str:
     """A string, or (text, colour) pairs, as HTML."""
     inner = "".join(
@@ -53,7 +53,12 @@ def _body(preview: SavedPreview) -> str:
 
 
 def previews_html(previews: list[SavedPreview]) -> str:
-    cards = "".join(f"<div>{_label(preview)}{_body(preview)}</div>" for preview in previews)
+    """Cards side by side. A sound that follows a picture plays from under it."""
+    contents: list[str] = []
+    for before, preview in zip([None, *previews], previews, strict=False):
+        under = before is not None and (before.path.suffix, preview.path.suffix) == (".png", ".wav")
+        contents.append((contents.pop() if under else "") + _label(preview) + _body(preview))
+    cards = "".join(f"<div>{content}</div>" for content in contents)
     return f'<div style="display:flex;flex-wrap:wrap;gap:8px 20px">{cards}</div>'
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Split', 'experiment', 'check', 'evaluate', 'sample']
 
-# %% ../../../nbs/recipes/segmentation/13_commands.ipynb #43523cf6
+# %% ../../../nbs/recipes/segmentation/13_commands.ipynb #b592b92b
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
-from ...blocks.commands import load_recipe, require_unchanged, seeded, source_of
+from ...blocks.commands import load_recipe, require_unchanged, seeded, source_of, unused_name
 from ...blocks.files import Location
 from ...engine.config import from_preset
 from ...engine.experiment import Experiment
@@ -186,7 +186,7 @@ def evaluate(
 def _first(cases: list[Case], limit: int | None) -> list[Case]:
     return cases if limit is None else cases[: whole_number("limit", limit, 1)]
 
-# %% ../../../nbs/recipes/segmentation/13_commands.ipynb #786bd340
+# %% ../../../nbs/recipes/segmentation/13_commands.ipynb #bd763fa1
 def _images_at(data: Location, split: str | None, uneven_readers: bool) -> list[Case]:
     """Plain pictures, or a split of a data set: by default its test split if it has one."""
     path = Path(data).expanduser().absolute()
@@ -235,10 +235,7 @@ def sample(
     used: set[str] = set()
     shown: list[list[Tensor]] = []
     for case, image, ensemble in _draw(recipe, _first(cases, limit), config.ensemble, whole_number("seed", seed, 0)):
-        name = case.name
-        while name.lower() in used:  # a.png and a.jpg
-            name += "_"
-        used.add(name.lower())
+        name = unused_name(case.name, used)
         (folder / name).mkdir(parents=True, exist_ok=True)
         for stale in (folder / name).glob("mask-[0-9]*.png"):
             stale.unlink()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DataConfig', 'check', 'prepare', 'experiment', 'bits_per_token', 'evaluate', 'sample']
 
-# %% ../../../nbs/recipes/text/15_commands.ipynb #d3c53377
+# %% ../../../nbs/recipes/text/15_commands.ipynb #54c38bf6
 import dataclasses
 import json
 from pathlib import Path
@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from ...blocks.commands import load_recipe, require_unchanged, seeded, source_of, tolerate
+from ...blocks.commands import as_prepared, load_recipe, require_unchanged, seeded, source_of, tolerate
 from ...blocks.files import Location, absolute, read_lines
 from ...blocks.prepared import is_prepared
 from ...engine.data import to_device
@@ -36,18 +36,15 @@ from .tokenizers import Tokenizer, load_tokenizer
 
 DataConfig = Reading  # the fields that `prepare` and `check` take
 
-# %% ../../../nbs/recipes/text/15_commands.ipynb #0efea106
+# %% ../../../nbs/recipes/text/15_commands.ipynb #0ec4cc43
 def _open(
     data: Location | None, preset: str, changes: dict[str, Any], tokenizer: Tokenizer | None = None, out: Any = None
 ) -> tuple[Corpus, Config, dict[str, Any]]:
     config, settings = preset_for(preset, changes)
     corpus = open_corpus(preset if data is None and preset in BRACKETS else data, config, tokenizer, out)
-    for name, value in corpus.record["reading"].items():
-        if name in changes and getattr(config, name) != value:
-            raise ValueError(f"{data} was prepared with {name}={value!r}. Leave {name} out, or prepare the text again.")
     if tokenizer and corpus.tokenizer.digest != tokenizer.digest:
         raise ValueError(f"{data} was prepared with another tokeniser than the run's. Give the text itself.")
-    return corpus, dataclasses.replace(config, **corpus.record["reading"]), settings
+    return corpus, as_prepared(config, corpus.record["reading"], changes, data), settings
 
 
 def _report(corpus: Corpus) -> dict[str, Any]:

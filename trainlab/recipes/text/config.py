@@ -5,17 +5,18 @@
 # %% auto #0
 __all__ = ['PRESETS', 'Reading', 'Config', 'preset_for']
 
-# %% ../../../nbs/recipes/text/10_config.ipynb #a0295ccf
+# %% ../../../nbs/recipes/text/10_config.ipynb #85bbd01c
 import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from ...blocks.pretrained import model_source
 from ...engine.config import check_fields, from_preset
 from ...engine.settings import real_number, whole_number
 from .sampling import Method, Ranking
 from .schedules import Name
 
-# %% ../../../nbs/recipes/text/10_config.ipynb #fcc75de4
+# %% ../../../nbs/recipes/text/10_config.ipynb #dbc7b141
 @dataclass
 class Reading:
     """How text becomes rows of tokens.
@@ -41,6 +42,7 @@ class Reading:
 
     def __post_init__(self) -> None:
         check_fields(self)
+        self.tokenizer = "characters" if self.tokenizer.lower() == "characters" else model_source(self.tokenizer)
         whole_number("max_length", self.max_length, whole_number("min_length", self.min_length, 1))
         real_number("held_out", self.held_out, 0, 0.8, allow_low=True)
 
@@ -53,6 +55,7 @@ class Config(Reading):
     width: of the transformer
     blocks: its depth
     heads: attention heads
+    local_heads: how many of them start out looking at a neighbouring token
     condition: width of the time's embedding
     dropout: on each residual branch
     weight_decay: of AdamW, on all parameters
@@ -76,6 +79,7 @@ class Config(Reading):
     width: int = 768
     blocks: int = 12
     heads: int = 12
+    local_heads: int = 0
     condition: int = 128
     dropout: float = 0.05
     weight_decay: float = 0.03
@@ -100,16 +104,19 @@ class Config(Reading):
             whole_number(name, getattr(self, name), 1)
         for name, high in (("dropout", 1), ("infill", 1), ("temperature", math.inf), ("pad_penalty", math.inf)):
             real_number(name, getattr(self, name), 0, high, allow_low=True)
+        whole_number("local_heads", self.local_heads, 0)
         real_number("power", self.power, 1, allow_low=True)
         real_number("weight_decay", self.weight_decay, allow_low=True)
         if self.width % (2 * self.heads):
             raise ValueError(f"width={self.width} must be a multiple of twice heads={self.heads}. Change one of them.")
 
-# %% ../../../nbs/recipes/text/10_config.ipynb #40a1a431
+# %% ../../../nbs/recipes/text/10_config.ipynb #46e81fd3
 _PUBLISHED = dict(lr=3e-4, warmup=2000, schedule="cosine", clip=1.0, ema=(0.9999,), ema_warmup=True, precision="bf16")
 _PUBLISHED |= dict(micro_batch=64, save_every=10_000, keep=1)
 _MEDIUM = dict(width=256, blocks=4, heads=4, condition=64, dropout=0.1, time_input="time")
-_SMALL = dict(tokenizer="characters", heads=4, condition=32, dropout=0, weight_decay=0.01, fade_gaps=True)
+_SMALL = dict(
+    tokenizer="characters", heads=4, local_heads=3, condition=32, dropout=0, weight_decay=0.01, fade_gaps=True
+)
 _QUICK = dict(lr=3e-3, warmup=100, schedule="cosine", clip=1.0)
 
 PRESETS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Rows', 'Corpus', 'open_corpus']
 
-# %% ../../../nbs/recipes/text/11_corpus.ipynb #8e103c37
+# %% ../../../nbs/recipes/text/11_corpus.ipynb #18ed293e
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
@@ -17,9 +17,9 @@ import numpy as np
 from tqdm import tqdm
 
 from ...blocks.arrays import Ragged, RaggedWriter
-from ...blocks.commands import Problem, describe_problems
-from ...blocks.files import Location, absolute
-from ...blocks.prepared import cached, is_prepared, read_prepared, write_prepared
+from ...blocks.commands import Problem, describe_problems, evenly
+from ...blocks.files import Location
+from ...blocks.prepared import Prepared, open_prepared, read_prepared
 from .config import Reading
 from .rows import split_overlong, undo_wikitext
 from .sources import PIECE, Piece, Source, open_source
@@ -128,7 +128,7 @@ def _write(folder: Path, source: Source, reading: Reading, tokenizer: Tokenizer 
 def _options(reading: Reading) -> dict[str, Any]:
     return {field.name: getattr(reading, field.name) for field in fields(Reading)}
 
-# %% ../../../nbs/recipes/text/11_corpus.ipynb #aeb2d530
+# %% ../../../nbs/recipes/text/11_corpus.ipynb #4159a538
 class Rows:
     """Some rows of a corpus, as arrays of ids."""
 
@@ -143,11 +143,11 @@ class Rows:
 
 
 class Corpus:
-    def __init__(self, folder: Path, source: str | None = None, tokenizer: Tokenizer | None = None) -> None:
+    def __init__(self, prepared: Prepared) -> None:
+        folder, self.source = prepared
         self.folder, self.record = folder, read_prepared(folder, "text")
-        self.source: str = source or str(folder)
         self.ragged = Ragged(folder / "rows", self.record["rows"])
-        self.tokenizer = tokenizer or load_tokenizer(folder / "tokenizer")
+        self.tokenizer = load_tokenizer(folder / "tokenizer")
         self.splits = {name: range(*self.record["splits"][name]) for name in ("train", "val", "test")}
         self.splits["all"] = range(len(self.ragged))
 
@@ -155,9 +155,7 @@ class Corpus:
         """A split, or `most` of its rows at even spacing."""
         numbers = self.splits[split]
         mark = f"{self.record['rows']['digest']}/{self.tokenizer.digest}/{numbers.start}-{numbers.stop}"
-        return Rows(
-            self.ragged, numbers[:: max(1, len(numbers) // most)][:most] if most else numbers, self.source, mark
-        )
+        return Rows(self.ragged, evenly(numbers, most) if most else numbers, self.source, mark)
 
     def blocks(self, split: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The joined ids and the lengths of a split's rows, a part at a time."""
@@ -185,19 +183,11 @@ def open_corpus(
     data: Location | None, reading: Reading, tokenizer: Tokenizer | None = None, out: Location | None = None
 ) -> Corpus:
     """Prepared data as it is; anything else is prepared first, into `out` or the cache."""
-    if data is not None and is_prepared(absolute(data)):
-        if out is not None:
-            raise ValueError(f"{data} is already prepared. Give it to train as --data.")
-        return Corpus(absolute(data))
-    source = open_source(data, reading.encoding, reading.field)
-    if tokenizer is None and reading.tokenizer.lower() != "characters":
-        tokenizer = Pretrained(reading.tokenizer)
 
-    def build(folder: Path) -> dict[str, Any]:
-        return _write(folder, source, reading, tokenizer)
+    def plan() -> tuple[str, Any, Any]:
+        source = open_source(data, reading.encoding, reading.field)
+        given = tokenizer or (None if reading.tokenizer.lower() == "characters" else Pretrained(reading.tokenizer))
+        key = [source.stamp, _options(reading), given and given.digest]
+        return source.name, key, lambda folder: _write(folder, source, reading, given)
 
-    if out is not None:
-        write_prepared(absolute(out), "text", build)
-        return Corpus(absolute(out), tokenizer=tokenizer)
-    key = [source.name, source.stamp, _options(reading), tokenizer and tokenizer.digest]
-    return Corpus(cached("text", key, build), source.name, tokenizer)
+    return Corpus(open_prepared("text", data, out, plan))

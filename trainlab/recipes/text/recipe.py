@@ -35,7 +35,7 @@ from .schedules import Name, Schedule, schedule, stratified
 from .tokenizers import Tokenizer, UnknownCharacter, load_tokenizer
 from .transformer import Cache, GapHead, Hidden, Transformer
 
-# %% ../../../nbs/recipes/text/14_recipe.ipynb #e3863ac1
+# %% ../../../nbs/recipes/text/14_recipe.ipynb #3167cf52
 class TextModel(Recipe):
     """Batches are dicts of `tokens` (B, S), padded on the right, and their `lengths`."""
 
@@ -48,7 +48,9 @@ class TextModel(Recipe):
         self.classes = tokenizer.size + (c.mode != "flex")
         self.markers = 2 * (c.mode == "flex" and c.infill > 0)
         condition = 0 if c.mode == "ar" else c.condition
-        self.net = Transformer(tokenizer.size + 2 + self.markers, c.width, c.blocks, c.heads, condition, c.dropout)
+        self.net = Transformer(
+            tokenizer.size + 2 + self.markers, c.width, c.blocks, c.heads, condition, c.dropout, c.local_heads
+        )
         if c.mode == "flex":
             self.gap_head = GapHead(c.width, c.condition, c.max_length, c.gap_head == "count")
         self.register_buffer("length_counts", torch.zeros(c.max_length + 1, dtype=torch.int64))  # of the training rows
