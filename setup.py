@@ -10,8 +10,8 @@ parser = ConfigParser(interpolation=None)
 parser.read(here / "settings.ini", encoding="utf-8")
 settings = parser["DEFAULT"]
 extras = {key.removesuffix("_requirements"): settings[key].split() for key in settings if key.endswith("_requirements")}
-# BigVGAN's package brings its whole training stack, so its one test runs only where it is installed.
-extras["dev"] = sorted({package for name, packages in extras.items() if name != "bigvgan" for package in packages})
+# The others are large and serve one option each, so their tests run only where they are installed.
+extras["dev"] = sorted({package for name in ("dev", "hub", "speech", "vocos", "image") for package in extras[name]})
 
 setup(
     description=settings["description"],

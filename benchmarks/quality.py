@@ -6,12 +6,14 @@ The figures in docs/quality.md come from here. Data is read from $TRAINLAB_DATA,
 """
 
 import json
+import math
 import operator
 import os
 import subprocess
 import sys
 import time
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +27,7 @@ class Benchmark:
     recipe: str
     data: str | None  # relative to DATA
     flags: str
-    targets: list[tuple[str, str, float]]  # a metric, or metric/baseline for their ratio
+    targets: list[tuple[str, str, float]]  # of a metric, metric/baseline or metric-baseline
     scoring: str = ""  # flags of eval
 
 
@@ -45,6 +47,13 @@ BENCHMARKS = {
         [("mel_l1/global_mean", "<=", 0.75), ("word_accuracy", ">=", 0.5), ("speaker_accuracy", ">=", 0.6)],
         scoring="--judge facebook/wav2vec2-base-960h",
     ),
+    "image": Benchmark(
+        "image",
+        None,
+        "",
+        [("digit_accuracy", ">=", 0.6), ("edit_accuracy", ">=", 0.8)]
+        + [("psnr-psnr_mean_of_edits", ">=", 2), ("psnr-psnr_mean_per_word", ">=", 2)],
+    ),
 }
 
 
@@ -63,9 +72,9 @@ def measure(name: str, benchmark: Benchmark) -> bool:
     scores, scoring = trainlab("eval", out, *benchmark.scoring.split())
     (out / "scores.json").write_text(json.dumps(scores, indent=1))
     print(f"{name}: trained in {training:.0f} s, scored in {scoring:.0f} s; all scores in {out / 'scores.json'}")
-    for metric, _, baseline in (target[0].partition("/") for target in benchmark.targets):
-        if baseline:
-            scores[f"{metric}/{baseline}"] = scores[metric] / scores["baseline"][baseline]
+    for metric, baseline in product(list(scores), scores["baseline"]):
+        if isinstance(value := scores[metric], float) and isinstance(other := scores["baseline"][baseline], float):
+            scores |= {f"{metric}/{baseline}": value / (other or math.nan), f"{metric}-{baseline}": value - other}
     met = [RELATIONS[relation](scores[metric], target) for metric, relation, target in benchmark.targets]
     for (metric, relation, target), good in zip(benchmark.targets, met, strict=True):
         print(f"  {metric} {scores[metric]:.3f}, target {relation} {target}: {'met' if good else 'MISSED'}", flush=True)

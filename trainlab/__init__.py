@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from .engine.data import ByLength as ByLength
     from .engine.experiment import Experiment as Experiment
     from .engine.fit import fit as fit
+    from .engine.mix import Mix as Mix
     from .engine.previews import Audio as Audio
     from .engine.previews import Image as Image
     from .engine.previews import Mel as Mel
@@ -17,17 +18,23 @@ if TYPE_CHECKING:
     from .engine.recipe import Loss as Loss
     from .engine.recipe import Phase as Phase
     from .engine.recipe import Recipe as Recipe
+    from .engine.recipe import batch_noise as batch_noise
+    from .engine.recipe import gather as gather
     from .engine.recipe import progress as progress
     from .engine.run import Run as Run
     from .engine.run import RunFailed as RunFailed
+    from .engine.shards import Shards as Shards
+    from .engine.shards import ShardWriter as ShardWriter
 
 _MODULES = {
     "engine.data": ["ByLength"],
     "engine.experiment": ["Experiment"],
     "engine.fit": ["fit"],
+    "engine.mix": ["Mix"],
     "engine.previews": ["Audio", "Image", "Mel", "Text", "Video"],
-    "engine.recipe": ["Loss", "Phase", "Recipe", "progress"],
+    "engine.recipe": ["Loss", "Phase", "Recipe", "batch_noise", "gather", "progress"],
     "engine.run": ["Run", "RunFailed"],
+    "engine.shards": ["Shards", "ShardWriter"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = sorted(_HOMES)

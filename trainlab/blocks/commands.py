@@ -32,7 +32,7 @@ def seeded(seed: int, purpose: str) -> Iterator[None]:
         seed_all(whole_number("seed", seed, 0), purpose)
         yield
 
-# %% ../../nbs/blocks/05_commands.ipynb #abaf8d54
+# %% ../../nbs/blocks/05_commands.ipynb #d8c29b40
 def load_recipe(run: Run, which: str | int, ema: float | None, **changes: Any) -> Any:
     """A run's recipe on the best device, with those `changes` to its config that are not None."""
     recipe = run.load(which, ema=ema).to(default_device())
@@ -43,7 +43,7 @@ def load_recipe(run: Run, which: str | int, ema: float | None, **changes: Any) -
 def source_of(run: Run) -> str:
     """Where the run's training data was: an absolute path, or the name of data that has none."""
     source = run.directory.record()["data"]
-    if source is None or (source.startswith("/") and not Path(source).exists()):
+    if source is None or (source.startswith("/") and not Path(source).exists() and not set("{,") & set(source)):
         where = f"is no longer at {source}" if source else "was your own object"
         raise FileNotFoundError(f"The data that {run.path} was trained on {where}. Give it with --data.")
     return source
@@ -79,18 +79,20 @@ def unused_name(name: str, used: set[str]) -> str:
     used.add((name := next(choice for choice in choices if choice.lower() not in used)).lower())
     return name
 
-# %% ../../nbs/blocks/05_commands.ipynb #b92a1666
+# %% ../../nbs/blocks/05_commands.ipynb #d708c4b1
 def describe_problems(problems: Sequence[Mapping[str, str]], source: str, recipe: str) -> str:
     lines = "".join(f"\n  {problem['place']}: {problem['reason']}" for problem in problems[:10])
     more = f"\n`trainlab check {recipe}` lists them all." * (len(problems) > 10)
     return f"{len(problems):,} unusable item(s) in {source}:{lines}{more}"
 
 
-def tolerate(problems: Sequence[Mapping[str, str]], usable: int, source: str, recipe: str, share: float) -> None:
+def tolerate(
+    problems: Sequence[Mapping[str, str]], usable: int, source: str, recipe: str, share: float, quietly: bool = False
+) -> None:
     """Say which items are skipped. Refuse if they are more than three and over `share` of all, or if that is 0."""
     allowed = max(3, share * (usable + len(problems))) if share and usable > len(problems) else 0
     if len(problems) > allowed:
         remedy = "\nThat is too many to skip. Mend or remove them, or raise --max-skipped." * bool(share and usable)
         raise ValueError(describe_problems(problems, source, recipe) + remedy)
-    if problems:
+    if problems and not quietly:
         print("Skipping " + describe_problems(problems, source, recipe))

@@ -33,7 +33,7 @@ from .settings import Settings, make_settings
 from .summary import summary
 from .weights import match
 
-# %% ../../nbs/engine/23_fit.ipynb #c1009202
+# %% ../../nbs/engine/23_fit.ipynb #391cea0c
 def _check_recipe(recipe: object) -> None:
     if isinstance(recipe, type):
         raise ValueError(f"recipe is the class {recipe.__name__}. Pass an instance: {recipe.__name__}().")
@@ -57,13 +57,14 @@ def _check_devices(job: Job) -> None:
         )
     passes = math.ceil(settings.batch_size / settings.micro_batch)
     normalised = any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in job.recipe.modules())
-    if gpus and normalised and passes % settings.processes:
+    if (job.recipe.gathers or (gpus and normalised)) and passes % settings.processes:
+        why = "The loss gathers examples" if job.recipe.gathers else "Batch normalisation is synchronised"
         raise ValueError(
-            f"Batch normalisation is synchronised across GPUs, so each needs the same number of microbatches, and "
-            f"{passes} cannot be shared by {settings.processes}. Make batch_size a multiple of micro_batch × processes."
+            f"{why} across processes, so each needs the same number of microbatches, and {passes} cannot be shared "
+            f"by {settings.processes}. Make batch_size a multiple of micro_batch × processes."
         )
 
-# %% ../../nbs/engine/23_fit.ipynb #f5229ec6
+
 def _device_of(recipe: Recipe) -> torch.device:
     return next(recipe.parameters()).device
 

@@ -25,7 +25,7 @@ from .run import Run
 from .settings import gives_all_work
 from .weights import match, read_weights_file
 
-# %% ../../nbs/engine/20_plan.ipynb #5dbb818e
+# %% ../../nbs/engine/20_plan.ipynb #14c2f601
 @dataclass
 class Plan:
     identity: dict[str, Any]
@@ -76,6 +76,7 @@ def decide(job: Job, *, overwrite: bool, allow_changes: bool, micro_batch_given:
         plan.changes.append(Change("steps", str(old["steps"]), str(settings.steps)))
     kept = old["micro_batch"]
     fits = settings.batch_size == old["batch_size"] and gives_all_work(settings.batch_size, kept, settings.processes)
+    fits = fits and not (job.recipe.gathers and -(-settings.batch_size // kept) % settings.processes)
     if fits and not micro_batch_given:
         settings.micro_batch = kept
     if settings.micro_batch != kept:

@@ -29,7 +29,7 @@ from .weights import own_state
 PATIENCE = 30  # non-finite updates in a row that end a run; enough for fp16 to find its loss scale
 PREVIEW_EXAMPLES = 8
 
-# %% ../../nbs/engine/16_trainer.ipynb #ca67f83a
+# %% ../../nbs/engine/16_trainer.ipynb #599896bf
 class Trainer:
     def __init__(self, recipe: Recipe, settings: Settings, group: Group) -> None:
         if group.size > 1 and group.device.type == "cuda":
@@ -46,7 +46,11 @@ class Trainer:
     def step(self, step: int, microbatches: list[tuple[Part, Any]], report: bool) -> dict[str, float]:
         """Make update `step` from this rank's microbatches. Returns its metrics if `report` is set."""
         settings, group = self.settings, self.group
-        places = [Progress(step, settings.steps, part.offset, settings.batch_size) for part, _ in microbatches]
+        together = group if self.recipe.gathers else None
+        places = [
+            Progress(step, settings.steps, part.offset, settings.batch_size, {}, settings.seed, together)
+            for part, _ in microbatches
+        ]
         metrics: dict[str, float] = {}
         notes: list[tuple[int, int, Any]] = []
         updated, noted = False, 0.0
@@ -133,7 +137,7 @@ class Trainer:
         return metrics
 
     def _score(self, step: int, data: Examples, prefix: str) -> dict[str, float]:
-        settings, tally = self.settings, Tally()
+        settings, tally, kept = self.settings, Tally(), []
         parts = deal("valid", 0, list(range(len(data))), settings.micro_batch, self.group)
         batches = Loader(data, self.recipe.collate, settings.seed).batches(parts, settings.workers)
         with evaluating(self.recipe):
@@ -143,7 +147,11 @@ class Trainer:
                 with self._running(Progress(step, settings.steps, part.offset, len(data))):
                     tally.add_loss(*as_loss(self.recipe.loss(batch), len(part.indices)))
                     tally.add(self.recipe.evaluate(batch), len(part.indices))
-        return tally.means(self.group, prefix)
+                    if (found := self.recipe.collect(batch)) is not None:
+                        kept.append((part.offset, to_device(found, torch.device("cpu"))))
+            kept = sorted(sum(self.group.gather(kept), []), key=lambda entry: entry[0])
+            whole = self.recipe.summarize([found for _, found in kept]) if kept else {}
+        return tally.means(self.group, prefix) | {prefix + name: float(value) for name, value in whole.items()}
 
     def previews(self, step: int, data: Examples) -> Mapping[str, Preview]:
         """The recipe's previews on the first few examples, with the raw weights."""

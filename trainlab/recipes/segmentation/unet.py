@@ -5,16 +5,15 @@
 # %% auto #0
 __all__ = ['Residual', 'Attention', 'Stage', 'UNet']
 
-# %% ../../../nbs/recipes/segmentation/01_unet.ipynb #93039548
+# %% ../../../nbs/recipes/segmentation/01_unet.ipynb #d4b690c9
 from collections.abc import Sequence
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
-from ...blocks.layers import time_features, zeroed
+from ...blocks.layers import maybe_checkpoint, time_features, zeroed
 
 # %% ../../../nbs/recipes/segmentation/01_unet.ipynb #66f05b96
 def _conv3(inputs: int, outputs: int, stride: int = 1) -> nn.Conv2d:
@@ -65,7 +64,7 @@ class Stage(nn.ModuleList):
             x = layer(x, time) if isinstance(layer, Residual) else layer(x)
         return x
 
-# %% ../../../nbs/recipes/segmentation/01_unet.ipynb #75177777
+# %% ../../../nbs/recipes/segmentation/01_unet.ipynb #76c0757c
 class UNet(nn.Module):
     def __init__(
         self,
@@ -133,8 +132,7 @@ class UNet(nn.Module):
         time = F.silu(time)
 
         def run(stage: nn.Module, h: Tensor) -> Tensor:
-            saving = self.checkpointing and torch.is_grad_enabled()
-            return checkpoint(stage, h, time, use_reentrant=False) if saving else stage(h, time)
+            return maybe_checkpoint(self.checkpointing, stage, h, time)
 
         height, width = x.shape[2:]
         h = F.pixel_unshuffle(F.pad(x, (0, -width % self.multiple, 0, -height % self.multiple)), self.patch)

@@ -17,7 +17,7 @@ from .mels import Mels, Style
 from .tokens import MFCC
 from .vocoders import GRIFFIN_LIM
 
-# %% ../../../nbs/recipes/speech/09_config.ipynb #82af6c7c
+# %% ../../../nbs/recipes/speech/09_config.ipynb #edc01997
 @dataclass
 class Reading:
     """How recordings become mels and tokens.
@@ -82,6 +82,7 @@ class Config(Reading):
     valid_seconds: of a validation example
     references: clips per voice
     reference_frames: of each, at most
+    colouring: deviation in nats of a random filter on both a training clip and its references
     width: of the network; more than bins
     heads: attention heads
     depths: blocks for the tokens, the voice, the condition, the trunk, and its end without attention
@@ -101,6 +102,7 @@ class Config(Reading):
     valid_seconds: float = 5.0
     references: int = 1
     reference_frames: int = 500
+    colouring: float = 0.0
     width: int = 512
     heads: int = 8
     depths: tuple[int, ...] = (3, 5, 3, 10, 3)
@@ -121,7 +123,9 @@ class Config(Reading):
             whole_number(name, getattr(self, name), 1)
         for name in ("max_skipped", "dropout", "null_rate"):
             real_number(name, getattr(self, name), 0, 1, allow_low=True)
-        for name, low in dict(crop_seconds=0.1, valid_seconds=0.1, time_scale=0, temperature=0, guidance=0).items():
+        for name, low in dict(
+            crop_seconds=0.1, valid_seconds=0.1, colouring=0, time_scale=0, temperature=0, guidance=0
+        ).items():
             real_number(name, getattr(self, name), low, allow_low=True)
         if len(self.depths) != 5 or min(self.depths) < 0:
             raise ValueError(f"depths={self.depths} is not usable. Give five whole numbers, such as 1,1,1,3,1.")

@@ -110,23 +110,23 @@ class Config(Reading):
         if self.width % (2 * self.heads):
             raise ValueError(f"width={self.width} must be a multiple of twice heads={self.heads}. Change one of them.")
 
-# %% ../../../nbs/recipes/text/10_config.ipynb #46e81fd3
+# %% ../../../nbs/recipes/text/10_config.ipynb #6797f219
 _PUBLISHED = dict(lr=3e-4, warmup=2000, schedule="cosine", clip=1.0, ema=(0.9999,), ema_warmup=True, precision="bf16")
 _PUBLISHED |= dict(micro_batch=64, save_every=10_000, keep=1)
 _MEDIUM = dict(width=256, blocks=4, heads=4, condition=64, dropout=0.1, time_input="time")
 _SMALL = dict(
     tokenizer="characters", heads=4, local_heads=3, condition=32, dropout=0, weight_decay=0.01, fade_gaps=True
 )
-_QUICK = dict(lr=3e-3, warmup=100, schedule="cosine", clip=1.0)
+_QUICK = dict(lr=3e-3, warmup=100, schedule="cosine", clip=0.25)
 
 PRESETS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "demo": (
         _SMALL | dict(max_length=64, width=64, blocks=2, infill=0.15, sample_steps=128, valid_rows=512),
-        _QUICK | dict(steps=3000, batch_size=32),
+        _QUICK | dict(steps=2400, batch_size=32),
     ),
     "short-brackets": (
         _SMALL | dict(max_length=16, width=64, blocks=2, sample_steps=256),
-        _QUICK | dict(steps=3000, batch_size=64),
+        _QUICK | dict(steps=2000, batch_size=64),
     ),
     "paper": (dict(held_out=0.02), _PUBLISHED | dict(steps=1_000_000, batch_size=1024)),
     "wikitext": (_MEDIUM | dict(max_length=512, wikitext=True), _PUBLISHED | dict(steps=10_000, batch_size=512)),
@@ -136,6 +136,8 @@ PRESETS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     ),
 }
 _BY_MODE: dict[tuple[str, str], tuple[dict[str, Any], dict[str, Any]]] = {
+    ("demo", "mdm"): ({}, dict(steps=1200)),  # the same time: its rows are always full
+    ("demo", "ar"): ({}, dict(steps=1800)),
     ("paper", "mdm"): ({}, dict(steps=500_000, schedule="cosine:10")),
     ("wikitext", "mdm"): ({}, dict(schedule="cosine:10")),
     ("brackets", "mdm"): (dict(dropout=0.1), dict(schedule="cosine:10")),
