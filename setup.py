@@ -11,7 +11,8 @@ parser.read(here / "settings.ini", encoding="utf-8")
 settings = parser["DEFAULT"]
 extras = {key.removesuffix("_requirements"): settings[key].split() for key in settings if key.endswith("_requirements")}
 # The others are large and serve one option each, so their tests run only where they are installed.
-extras["dev"] = sorted({package for name in ("dev", "hub", "speech", "vocos", "image") for package in extras[name]})
+tested = ("dev", "hub", "speech", "vocos", "image", "portrait")
+extras["dev"] = sorted({package for name in tested for package in extras[name]})
 
 setup(
     description=settings["description"],

@@ -9,6 +9,10 @@ if TYPE_CHECKING:
     from .engine.data import ByLength as ByLength
     from .engine.experiment import Experiment as Experiment
     from .engine.fit import fit as fit
+    from .engine.inner import inner_steps as inner_steps
+    from .engine.inner import private_copy as private_copy
+    from .engine.inner import rate_groups as rate_groups
+    from .engine.inner import reptile as reptile
     from .engine.mix import Mix as Mix
     from .engine.previews import Audio as Audio
     from .engine.previews import Image as Image
@@ -25,16 +29,19 @@ if TYPE_CHECKING:
     from .engine.run import RunFailed as RunFailed
     from .engine.shards import Shards as Shards
     from .engine.shards import ShardWriter as ShardWriter
+    from .engine.stages import Stages as Stages
 
 _MODULES = {
     "engine.data": ["ByLength"],
     "engine.experiment": ["Experiment"],
     "engine.fit": ["fit"],
+    "engine.inner": ["inner_steps", "private_copy", "rate_groups", "reptile"],
     "engine.mix": ["Mix"],
     "engine.previews": ["Audio", "Image", "Mel", "Text", "Video"],
     "engine.recipe": ["Loss", "Phase", "Recipe", "batch_noise", "gather", "progress"],
     "engine.run": ["Run", "RunFailed"],
     "engine.shards": ["Shards", "ShardWriter"],
+    "engine.stages": ["Stages"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = sorted(_HOMES)

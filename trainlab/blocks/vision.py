@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['RANDOM', 'RandomFeatures', 'Pretrained', 'vision_model', 'first_available']
 
-# %% ../../nbs/blocks/08_vision.ipynb #0b7a32b9
+# %% ../../nbs/blocks/08_vision.ipynb #535d83b4
 import inspect
 import json
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
@@ -21,23 +22,27 @@ from ..engine.seeds import borrowed_generators
 
 RANDOM = "random"
 
-# %% ../../nbs/blocks/08_vision.ipynb #0aec1c66
+# %% ../../nbs/blocks/08_vision.ipynb #35410a37
 class RandomFeatures(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, layers: int | None = None) -> None:
         super().__init__()
         draws = np.random.RandomState(0)
         self.filters = nn.ParameterList(
             torch.from_numpy(draws.randn(after, before, 3, 3) * (2 / 9 / before) ** 0.5).float()
-            for before, after in pairwise((3, 32, 64, 128, 256))
+            for before, after in pairwise((3, 32, 64, 128, 256)[: 2 + (3 if layers is None else layers)])
         )
 
-    def forward(self, pictures: Tensor) -> Tensor:
-        x = 2 * pictures - 1
+    def states(self, pictures: Tensor) -> list[Tensor]:
+        states = [2 * pictures - 1]
         for weight in self.filters:
-            x = F.max_pool2d(F.conv2d(x, weight - weight.mean(dim=(2, 3), keepdim=True) / 2, padding=1), 2).relu()
-        return x.flatten(2).mT
+            sharper = weight - weight.mean(dim=(2, 3), keepdim=True) / 2
+            states.append(F.max_pool2d(F.conv2d(states[-1], sharper, padding=1), 2).relu())
+        return states
 
-# %% ../../nbs/blocks/08_vision.ipynb #de1f71c7
+    def forward(self, pictures: Tensor) -> Tensor:
+        return self.states(pictures)[-1].flatten(2).mT
+
+# %% ../../nbs/blocks/08_vision.ipynb #e5c50377
 class Pretrained(nn.Module):
     mean: Tensor
     deviation: Tensor
@@ -82,15 +87,15 @@ class Pretrained(nn.Module):
 def vision_model(name: str, layer: int | None, role: str) -> nn.Module:
     """`random`, or a transformers model by name or folder; frozen."""
     with borrowed_generators():
-        return (RandomFeatures() if name == RANDOM else Pretrained(name, layer, role)).requires_grad_(False).eval()
+        return (RandomFeatures(layer) if name == RANDOM else Pretrained(name, layer, role)).requires_grad_(False).eval()
 
 
-def first_available(names: str, layer: int | None, role: str) -> str:
+def first_available(names: str, layer: int | None, role: str, load: Callable[..., Any] = vision_model) -> str:
     """The first of `a|b` that loads. A failure of the last is an error."""
     *hopeful, last = map(model_source, names.split("|"))
     for name in hopeful:
         try:
-            vision_model(name, layer, role)
+            load(name, layer, role)
         except (ValueError, OSError) as error:
             print(f"Going without {name}: {str(error):.160}")
         else:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['USAGE', 'as_json', 'as_lines', 'main']
 
-# %% ../../nbs/cli/03_main.ipynb #3fc2a00c
+# %% ../../nbs/cli/03_main.ipynb #f34945c1
 import json
 import os
 import re
@@ -27,7 +27,7 @@ Train generative models, on one CPU or many GPUs.
   trainlab eval RUN [--data PATH]                held-out metrics, beside trivial baselines
   trainlab sample RUN [--data PATH] --out DIR    new outputs as ordinary files
 
-RECIPE is segmentation, text, speech, image, or module:function for your own. RUN is the --out of a training.
+RECIPE is segmentation, text, speech, image, portrait, or module:function for your own. RUN is the --out of a training.
 Every verb takes --json and --config FILE. For all its options, add --help after RECIPE or RUN."""
 _VERBS = {"train": "train", "check": "check", "prepare": "prepare", "eval": "evaluate", "sample": "sample"}
 

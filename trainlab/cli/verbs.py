@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['builtin', 'users_function', 'train', 'check', 'prepare', 'evaluate', 'sample']
 
-# %% ../../nbs/cli/02_verbs.ipynb #5010e29d
+# %% ../../nbs/cli/02_verbs.ipynb #ae82a199
 import os
 import pkgutil
 import sys
@@ -23,8 +23,9 @@ from ..engine.experiment import Experiment
 from ..engine.fit import fit
 from ..engine.run import Run
 from ..engine.seeds import seed_all
+from ..engine.stages import Stages
 
-# %% ../../nbs/cli/02_verbs.ipynb #80d7fa88
+# %% ../../nbs/cli/02_verbs.ipynb #d15659ec
 def builtin(name: str) -> ModuleType:
     names = [module.name for module in pkgutil.iter_modules(trainlab.recipes.__path__)]
     if name.lower() not in names:
@@ -49,13 +50,13 @@ def users_function(target: str) -> Callable[..., Any]:
     return function
 
 
-def _as_experiment(made: Any, target: str) -> Experiment:
+def _as_experiment(made: Any, target: str) -> Any:
     if isinstance(made, tuple) and 2 <= len(made) <= 4:
         return Experiment(*made)
     if isinstance(made, dict) and {"recipe", "train"} <= made.keys():
         rest = dict(made)
         return Experiment(rest.pop("recipe"), rest.pop("train"), rest.pop("valid", None), rest)
-    if not isinstance(made, Experiment):
+    if not isinstance(made, Experiment | Stages):
         raise ValueError(f"{target} returned a {type(made).__name__}. Return tl.Experiment(recipe, train, valid).")
     return made
 

@@ -75,7 +75,7 @@ def _try_lock(descriptor: int, mode: int) -> bool:
         return False
     return True
 
-# %% ../../nbs/engine/09_directory.ipynb #cee6c54c
+# %% ../../nbs/engine/09_directory.ipynb #4cca1d1e
 class RunDirectory:
     """Paths and small files of one run."""
 
@@ -118,17 +118,24 @@ class RunDirectory:
         except FileNotFoundError:
             return False
 
-    def lock(self) -> Lock:
-        """Become the one writer. A folder that is not a run must be empty."""
+    def check_usable(self) -> None:
+        """A folder that is not a run must be empty, but for the runs of earlier stages."""
+        ours = ("stages",) if any(self.path.glob("stages/*/run.json")) else ()
         if any(p.exists() and not p.is_dir() for p in (self.path, *self.path.parents)):
             raise ValueError(f"out={self.path} is a file or lies inside one. Give a folder for the run.")
         if self.record_file.exists():
             self.record()
-        elif self.path.exists() and (foreign := sorted(n for n in os.listdir(self.path) if not is_stray(n))):
+        elif self.path.exists() and (
+            foreign := sorted(n for n in os.listdir(self.path) if not is_stray(n) and n not in ours)
+        ):
             raise ValueError(
                 f"out={self.path} holds files that are not a run's ({', '.join(foreign[:3])}). "
                 "Choose a new or empty folder; overwrite=True only replaces runs."
             )
+
+    def lock(self) -> Lock:
+        """Become the one writer."""
+        self.check_usable()
         self.path.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(self._lock_file, os.O_RDWR | os.O_CREAT, 0o666)
         for _ in range(25):  # a reader that is asking `is_live` holds the lock for an instant

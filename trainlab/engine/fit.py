@@ -160,7 +160,7 @@ def _hand_back(job: Job, plan: Plan) -> Run:
     print(*plan.messages, sep="\n", flush=True)
     return _load_last(job)
 
-# %% ../../nbs/engine/23_fit.ipynb #2174cf19
+# %% ../../nbs/engine/23_fit.ipynb #23e6d1c6
 def fit(
     recipe: Recipe,
     train: Examples,
@@ -180,10 +180,10 @@ def fit(
     ema: float | Sequence[float] = (),
     ema_warmup: bool = False,
     precision: str = "fp32",
-    log_every: int | None = None,
-    valid_every: int | None = None,
-    sample_every: int | None = None,
-    save_every: int | None = None,
+    log_every: int | str | None = None,
+    valid_every: int | str | None = None,
+    sample_every: int | str | None = None,
+    save_every: int | str | None = None,
     keep: int = 3,
     monitor: str = "valid/loss",
     workers: int = 0,
@@ -203,7 +203,7 @@ def fit(
     seed: fixes the order of the data and all noise
     lr: the learning rate
     clip: the largest gradient norm
-    schedule: constant, linear, cosine, or cosine:N for N cycles; in Python also a function from step to factor
+    schedule: constant, linear, cosine, cosine:N for N cycles, drop:N or "drop:N epochs"; or a function of the step
     warmup: steps over which the rate rises
     ema: decay rates of weight averages
     ema_warmup: start the averages with a low decay, so that they soon forget the initial weights
@@ -211,7 +211,7 @@ def fit(
     log_every: steps between rows of the history
     valid_every: steps between validations
     sample_every: steps between previews
-    save_every: steps between checkpoints
+    save_every: steps between checkpoints; like the other intervals it may be in epochs, as in "2 epochs"
     keep: how many of the best checkpoints stay, beside the latest
     monitor: the metric that says which are best; start it with max: where more is better
     workers: data-loading processes for each training process

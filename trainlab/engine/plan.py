@@ -25,7 +25,7 @@ from .run import Run
 from .settings import gives_all_work
 from .weights import match, read_weights_file
 
-# %% ../../nbs/engine/20_plan.ipynb #14c2f601
+# %% ../../nbs/engine/20_plan.ipynb #eee9d7ae
 @dataclass
 class Plan:
     identity: dict[str, Any]
@@ -70,7 +70,7 @@ def decide(job: Job, *, overwrite: bool, allow_changes: bool, micro_batch_given:
     if plan.changes:
         plan.messages.append(f"Carrying on with these changes:\n{side_by_side(plan.changes)}")
     if settings.steps > old["steps"]:
-        decays = isinstance(settings.schedule, str) and settings.schedule != "constant"
+        decays = isinstance(settings.schedule, str) and settings.schedule.startswith(("linear", "cosine"))
         stretch = f"; the {settings.schedule} schedule is stretched to the new total" if decays else ""
         plan.messages.append(f"Extending it from {old['steps']} to {settings.steps} steps{stretch}.")
         plan.changes.append(Change("steps", str(old["steps"]), str(settings.steps)))

@@ -12,11 +12,14 @@ from collections.abc import Callable
 
 Schedule = str | Callable[[int], float]
 
-# %% ../../nbs/engine/03_schedules.ipynb #93fb1391
+# %% ../../nbs/engine/03_schedules.ipynb #82c9a658
 def check_schedule(schedule: object) -> None:
-    if not callable(schedule) and not re.fullmatch(r"constant|linear|cosine(:[1-9]\d*)?", str(schedule)):
+    if not callable(schedule) and not re.fullmatch(
+        r"constant|linear|cosine(:[1-9]\d*)?|drop:\d+(,\d+)*", str(schedule)
+    ):
         raise ValueError(
             f"schedule={schedule!r} is unknown. Use 'constant', 'linear', 'cosine', 'cosine:N' for N cycles, "
+            "'drop:N' or 'drop:N epochs' for a tenth of the rate after N, "
             "or a function from the step to a factor on lr."
         )
 
@@ -26,6 +29,8 @@ def rate_factor(schedule: Schedule, step: int, steps: int, warmup: int = 0) -> f
     ramp = min(1.0, step / warmup) if warmup else 1.0
     if callable(schedule):
         return ramp * float(schedule(step))
+    if schedule.startswith("drop:"):
+        return ramp * 0.1 ** sum(step > int(last) for last in schedule[5:].split(","))
     if schedule == "constant" or step <= warmup:
         return ramp
     name, _, cycles = schedule.partition(":")

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['FREE_TO_CHANGE', 'whole_number', 'real_number', 'gives_all_work', 'even_share', 'Settings', 'make_settings']
 
-# %% ../../nbs/engine/04_settings.ipynb #2f442d2f
+# %% ../../nbs/engine/04_settings.ipynb #8de55fb2
 import math
+import re
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import Any
@@ -38,7 +39,7 @@ def even_share(batch_size: int, processes: int) -> int:
     size = math.ceil(batch_size / processes)
     return size if gives_all_work(batch_size, size, processes) else batch_size // processes
 
-# %% ../../nbs/engine/04_settings.ipynb #eef6c233
+# %% ../../nbs/engine/04_settings.ipynb #03f4232c
 FREE_TO_CHANGE = ("processes", "micro_batch", "workers", "log_every", "valid_every", "sample_every", "save_every")
 
 
@@ -81,6 +82,15 @@ def _total_steps(steps: Any, epochs: Any, examples: int, batch_size: int) -> int
     return math.ceil(round(real_number("epochs", epochs) * examples, 6) / batch_size)
 
 
+def _in_steps(value: Any, examples: int, batch_size: int) -> Any:
+    """Text such as "2 epochs" or "drop:30,45 epochs" with steps for its epochs; anything else as it is."""
+    number = r"\d+(?:\.\d+)?"
+    if not (found := isinstance(value, str) and re.fullmatch(rf"(drop:)?({number}(?:,{number})*) ?epochs?", value)):
+        return value
+    steps = [_total_steps(None, float(epochs), examples, batch_size) for epochs in found[2].split(",")]
+    return f"drop:{','.join(map(str, steps))}" if found[1] else steps[0] if len(steps) == 1 else value
+
+
 def _micro_batch(given: Any, batch_size: int, processes: int) -> int:
     if processes > batch_size:
         raise ValueError(
@@ -102,6 +112,8 @@ def make_settings(examples: int, **given: Any) -> Settings:
         given[name] = whole_number(name, given[name], least)
     steps = given["steps"] = _total_steps(given["steps"], given.pop("epochs"), examples, given["batch_size"])
     given["micro_batch"] = _micro_batch(given["micro_batch"], given["batch_size"], given["processes"])
+    for name in ("schedule", "log_every", "valid_every", "sample_every", "save_every"):
+        given[name] = _in_steps(given[name], examples, given["batch_size"])
     given["lr"] = real_number("lr", given["lr"], allow_low=True)
     given["clip"] = None if given["clip"] is None else real_number("clip", given["clip"])
     rates = given["ema"] if isinstance(given["ema"], list | tuple) else [] if given["ema"] is None else [given["ema"]]

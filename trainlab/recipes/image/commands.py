@@ -174,7 +174,7 @@ def experiment(
         del settings["monitor"]
     return Experiment(recipe, train, valid or None, settings | {"seed": seed, "init_from": init_from})
 
-# %% ../../../nbs/recipes/image/13_commands.ipynb #2cdba6df
+# %% ../../../nbs/recipes/image/13_commands.ipynb #3de98e3d
 def _examples(run: Run, recipe: FlowInOne, data: Location | None, split: str, limit: int) -> tuple[str, Interleaved]:
     config = dataclasses.replace(recipe.config, cache=False)
     listing = list_pairs(data or source_of(run), config.embedded_pairs)
@@ -261,7 +261,7 @@ def sample(
     source: whether the inputs are edits; by default yes, unless named t2i_* or in a folder text2image
     """
     recipe, folder = load_recipe(run, which, ema, guidance=guidance, sample_steps=sample_steps), absolute(out)
-    config, size, used, shown = recipe.config, rows_at_once(recipe), set[str](), []
+    config, size, used, shown = recipe.config, rows_at_once(recipe), set[str](), list[torch.Tensor]()
     inputs: Any = _inputs_at(data) if data else _examples(run, recipe, None, "test", 16)[1]
     folder.mkdir(parents=True, exist_ok=True)
     with seeded(seed, "sample"):

@@ -80,14 +80,14 @@ def read_pair(sample: dict[str, Any]) -> Pair:
         notes = {}  # someone else's metadata, which we have no need of
     return Pair(pictures[0], pictures[1], uses_source(sample.get("type", b"").decode(errors="replace")), notes)
 
-# %% ../../../nbs/recipes/image/06_pairs.ipynb #09ab2f38
+# %% ../../../nbs/recipes/image/06_pairs.ipynb #38afbbed
 def _pairs_in(root: Path, inputs: Path, outputs: Path, problems: list[Problem]) -> list[dict[str, Any]]:
     sides: list[dict[str, Path]] = [{}, {}]
     for folder, found in zip((inputs, outputs), sides, strict=True):
         for file in (file for file in files_below(folder) if file.suffix.lower() in SUFFIXES):
             if (other := found.setdefault(str(file.relative_to(folder).with_suffix("")).lower(), file)) != file:
                 problems.append({"place": str(file), "reason": f"{other.name} plays the same part. Remove one of them"})
-    for own, others, folder in ((*sides, outputs), (*sides[::-1], inputs)):
+    for own, others, folder in zip(sides, sides[::-1], (outputs, inputs), strict=True):
         reason = f"it has no partner in {folder}. Add that, or remove it"
         problems += [{"place": str(file), "reason": reason} for key, file in own.items() if key not in others]
     return [

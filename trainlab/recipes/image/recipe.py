@@ -32,7 +32,7 @@ from .velocity import VelocityNetwork
 
 Batch = Mapping[str, Tensor]
 
-# %% ../../../nbs/recipes/image/11_recipe.ipynb #89d30a30
+# %% ../../../nbs/recipes/image/11_recipe.ipynb #5f3752d9
 class FlowInOne(Recipe):
     """Batches are as `Decoded` or `Encoded` gives them. Without `frozen` parts it can train on the latter only."""
 
@@ -109,10 +109,8 @@ class FlowInOne(Recipe):
         null, t = torch.special.ndtr(coin) < c.null_rate * self.training, times_from(time)
         target = swap_targets(batch["latent"][:, 0] + batch["latent"][:, 1] * noise[:, 2], null)
         z_t, velocity = flow_path(start, target, t, SIGMA)
-        terms = {
-            "flow": flow_term(*self.velocity(z_t, t, source, batch["uses_source"], null), velocity),
-            "prior": prior,
-        }
+        fine, coarse = self.velocity(z_t, t, source, batch["uses_source"], null)
+        terms = {"flow": flow_term(fine, coarse, velocity), "prior": prior}
         if c.contrastive_weight:
             scale = self.contrast.exp().clamp(max=100) if c.exp_scale else self.contrast
             terms["contrast"] = contrastive_term(start.flatten(1), self.tower(batch["target"] / 255), scale)

@@ -17,7 +17,7 @@ from .mels import Mels, Style
 from .tokens import MFCC
 from .vocoders import GRIFFIN_LIM
 
-# %% ../../../nbs/recipes/speech/09_config.ipynb #edc01997
+# %% ../../../nbs/recipes/speech/09_config.ipynb #6bbf8e0a
 @dataclass
 class Reading:
     """How recordings become mels and tokens.
@@ -82,7 +82,6 @@ class Config(Reading):
     valid_seconds: of a validation example
     references: clips per voice
     reference_frames: of each, at most
-    colouring: deviation in nats of a random filter on both a training clip and its references
     width: of the network; more than bins
     heads: attention heads
     depths: blocks for the tokens, the voice, the condition, the trunk, and its end without attention
@@ -102,7 +101,6 @@ class Config(Reading):
     valid_seconds: float = 5.0
     references: int = 1
     reference_frames: int = 500
-    colouring: float = 0.0
     width: int = 512
     heads: int = 8
     depths: tuple[int, ...] = (3, 5, 3, 10, 3)
@@ -123,9 +121,7 @@ class Config(Reading):
             whole_number(name, getattr(self, name), 1)
         for name in ("max_skipped", "dropout", "null_rate"):
             real_number(name, getattr(self, name), 0, 1, allow_low=True)
-        for name, low in dict(
-            crop_seconds=0.1, valid_seconds=0.1, colouring=0, time_scale=0, temperature=0, guidance=0
-        ).items():
+        for name, low in dict(crop_seconds=0.1, valid_seconds=0.1, time_scale=0, temperature=0, guidance=0).items():
             real_number(name, getattr(self, name), low, allow_low=True)
         if len(self.depths) != 5 or min(self.depths) < 0:
             raise ValueError(f"depths={self.depths} is not usable. Give five whole numbers, such as 1,1,1,3,1.")
@@ -137,14 +133,14 @@ class Config(Reading):
         if self.guidance and not self.null_rate:
             raise ValueError("guidance needs a model that was trained with null_rate above 0. Use guidance=0.")
 
-# %% ../../../nbs/recipes/speech/09_config.ipynb #5418620a
+# %% ../../../nbs/recipes/speech/09_config.ipynb #0f8f0aff
 SYNTHETIC_STEPS = 600  # the demo on its own data, which is easier
 PRESETS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "demo": (
         dict(rate=8000, fft=256, hop=80, bins=40, loudness=0.05, trim=False, min_seconds=0, max_seconds=30)
-        | dict(clusters=100, vocabulary=None, crop_seconds=1, valid_seconds=2, reference_frames=100)
+        | dict(clusters=32, vocabulary=None, crop_seconds=1, valid_seconds=2, reference_frames=100)
         | dict(width=96, heads=4, depths=(1, 1, 1, 3, 1), dropout=0, time_scale=1000, sample_steps=10),
-        dict(steps=2000, batch_size=16, lr=2e-3, warmup=100, schedule="cosine", clip=1.0),
+        dict(steps=1800, batch_size=16, lr=2e-3, warmup=100, schedule="cosine", clip=1.0),
     ),
     "paper": (
         {},

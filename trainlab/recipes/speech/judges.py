@@ -73,7 +73,7 @@ def word_accuracy(heard: Sequence[str], said: Sequence[str]) -> float:
         right, total = right + max(0, len(truth) - row[-1]), total + len(truth)
     return right / max(1, total)
 
-# %% ../../../nbs/recipes/speech/13_judges.ipynb #4fcafa6a
+# %% ../../../nbs/recipes/speech/13_judges.ipynb #b77b416a
 class Recogniser:
     def __init__(self, name: str, choices: Sequence[str] = ()) -> None:
         self._free = from_pretrained("AutoConfig", name, "judge").is_encoder_decoder
@@ -95,6 +95,7 @@ class Recogniser:
         case = str.upper if "A" in tokenizer.get_vocab() else str.lower
         spellings = [torch.tensor(tokenizer(case(text)).input_ids) for text in self._choices]
         losses = [
-            F.ctc_loss(scores, ids, (len(scores),), (len(ids),), tokenizer.pad_token_id, "sum") for ids in spellings
+            F.ctc_loss(scores, ids, torch.tensor(len(scores)), torch.tensor(len(ids)), tokenizer.pad_token_id, "sum")
+            for ids in spellings
         ]
         return self._choices[int(torch.stack(losses).argmin())]

@@ -156,7 +156,7 @@ def read_table(path: Path, encoding: str | None, delimiter: str, columns: dict[s
                 entry.problem = "" if entry.split else f"its split is {named!r}. Write train, val or test"
         yield entry
 
-# %% ../../../nbs/recipes/speech/06_manifests.ipynb #c9b2f862
+# %% ../../../nbs/recipes/speech/06_manifests.ipynb #cda7dfd1
 def _keyed(path: Path | None, separator: str, encoding: str | None) -> Iterator[tuple[str, str, str]]:
     for number, line in read_lines(path, encoding) if path else ():
         if line.strip():
@@ -169,7 +169,9 @@ def _references(path: Path | None, encoding: str | None) -> dict[str, list[str]]
         found = json.loads("\n".join(line for _, line in read_lines(path, encoding))) if path else {}
     except (json.JSONDecodeError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}. Correct that place.") from None
-    lists = {k: [v] if isinstance(v, str) else v for k, v in found.items()} if isinstance(found, dict) else {"": None}
+    lists: dict[str, Any] = (
+        {k: [v] if isinstance(v, str) else v for k, v in found.items()} if isinstance(found, dict) else {"": None}
+    )
     if not all(isinstance(v, list) and all(isinstance(item, str) for item in v) for v in lists.values()):
         raise ValueError(f'{path} must map each clip to its references, as in {{"a.wav": ["b.wav"]}}.')
     return lists

@@ -75,7 +75,7 @@ def assign_splits(splits: np.ndarray, hashes: np.ndarray) -> np.ndarray:
     give(0, "val")
     return splits
 
-# %% ../../../nbs/recipes/speech/10_preparing.ipynb #ca13245d
+# %% ../../../nbs/recipes/speech/10_preparing.ipynb #4c0353b2
 class Preparation:
     def __init__(self, source: Source, reading: Reading, codebook: Codebook | None) -> None:
         self.source, self.reading, self.codebook = source, reading, codebook
@@ -149,10 +149,10 @@ class Preparation:
             fitted_on = np.flatnonzero(table["split"] == (0 if 0 in table["split"] else table["split"].min()))
             if self.makes_tokens:
                 self._tokenize(features.opened(), width, table["speaker"], fitted_on, tokens).save(folder)
-            stored = mels.opened()
-            count, total, squares = sum(
-                moments_of(torch.from_numpy(stored[n]).view(-1, reading.bins)) for n in fitted_on
-            )
+            stored, moments = mels.opened(), torch.zeros(3, reading.bins, dtype=torch.float64)
+            for clip in fitted_on.tolist():
+                moments += moments_of(torch.from_numpy(stored[clip]).view(-1, reading.bins))
+            count, total, squares = moments
         for file in folder.glob("scratch.*"):
             file.unlink()
         statistics = {
@@ -191,7 +191,7 @@ class Preparation:
             moments: dict[int, Any] = {}
             for clip in train:
                 moments[speakers[clip]] = moments.get(speakers[clip], 0) + moments_of(features(clip))
-            everyone = sum(moments.values())
+            everyone = torch.stack(list(moments.values())).sum(dim=0)
             known = {speaker: standard(own, everyone) for speaker, own in moments.items() if speaker >= 0}
             frames, wanted = [], max(100_000, 30 * self.reading.clusters)
             for clip in train[:: max(1, int(everyone[0, 0]) // wanted)]:

@@ -28,7 +28,7 @@ from .vocoders import load_vocoder
 
 SIGMA = 1e-4
 
-# %% ../../../nbs/recipes/speech/12_recipe.ipynb #525547cd
+# %% ../../../nbs/recipes/speech/12_recipe.ipynb #9be93ee6
 def flow_error(velocity: Velocity, data: Tensor, mask: Tensor, t: Tensor, noise: Tensor) -> Loss:
     x_t, target = flow_path(noise, data, t, SIGMA)
     error = (velocity(x_t, t).float() - target).square().mean(dim=2, keepdim=True)
@@ -87,14 +87,7 @@ class Speech(Recipe):
         features = self.net.encode(batch["tokens"], batch["counts"], voice, batch["frames"], size)
         return [partial(self.net, features=features, mask=mask_of(batch["frames"], size), null=null) for null in nulls]
 
-    def coloured(self, batch: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        """Each row and its references through one smooth random filter, of which the tokens know nothing."""
-        knots = self.config.colouring * torch.randn(len(batch["mel"]), 1, 8, device=self.mean.device)
-        gains = torch.nn.functional.interpolate(knots, self.config.bins, mode="linear", align_corners=True)
-        return {**batch, "mel": batch["mel"] + gains, "references": batch["references"] + gains[:, None]}
-
     def loss(self, batch: Mapping[str, Tensor]) -> Loss:
-        batch = self.coloured(batch) if self.training and self.config.colouring else batch
         data = self.normalise(batch["mel"])
         t, coin = torch.rand(2, len(data), device=data.device)
         (velocity,) = self.velocities(batch, coin < self.config.null_rate * self.training)
@@ -123,7 +116,7 @@ class Speech(Recipe):
 
     def previews(self, batch: Mapping[str, Tensor]) -> dict[str, Preview]:
         rows, steps = (slice(1), 2) if too_big_for_previews(self) else (slice(None, None, 7), None)
-        few, previews = {name: value[rows] for name, value in batch.items()}, {}
+        few, previews = {name: value[rows] for name, value in batch.items()}, dict[str, Preview]()
         for n, mel in enumerate(self.generate(few, steps)):
             for name, shown in ((f"true {n + 1}", few["mel"][n, : len(mel)]), (f"generated {n + 1}", mel)):
                 previews |= {name: self.picture(shown), f"{name} sound": self.listen(shown)}

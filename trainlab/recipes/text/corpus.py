@@ -128,7 +128,7 @@ def _write(folder: Path, source: Source, reading: Reading, tokenizer: Tokenizer 
 def _options(reading: Reading) -> dict[str, Any]:
     return {field.name: getattr(reading, field.name) for field in fields(Reading)}
 
-# %% ../../../nbs/recipes/text/11_corpus.ipynb #4159a538
+# %% ../../../nbs/recipes/text/11_corpus.ipynb #dae47c87
 class Rows:
     """Some rows of a corpus, as arrays of ids."""
 
@@ -140,6 +140,9 @@ class Rows:
 
     def __getitem__(self, index: int) -> np.ndarray:
         return self.ragged[self.numbers[index]].astype(np.int64)
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return map(self.__getitem__, range(len(self)))
 
 
 class Corpus:
