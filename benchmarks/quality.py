@@ -54,6 +54,13 @@ BENCHMARKS = {
         [("digit_accuracy", ">=", 0.6), ("edit_accuracy", ">=", 0.8)]
         + [("psnr-psnr_mean_of_edits", ">=", 2), ("psnr-psnr_mean_per_word", ">=", 2)],
     ),
+    "portrait": Benchmark(
+        "portrait",
+        "portrait/orl_faces.npz",
+        "",
+        [("l1/copy", "<=", 0.9), ("l1/shuffled", "<", 1), ("l1_adapted/before_adapting", "<=", 0.95)],
+        scoring="--adapt-steps 20",
+    ),
 }
 
 

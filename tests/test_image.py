@@ -132,8 +132,8 @@ def test_the_embedded_tasks_are_scored_and_frozen_parts_are_not_saved(call, trai
     assert scores["psnr"] < baseline["psnr_autoencoder"] and scores["frechet"] > baseline["frechet_autoencoder"]
     assert baseline["psnr_mean_of_edits"] == pytest.approx(13.29, abs=0.01) and baseline["edit_copy"] <= 0.5
 
-    np.savez(tmp_path / "far.npz", mu=np.full(256, 100), sigma=np.eye(256))
-    assert evaluate(trained, reference=tmp_path / "far.npz")["frechet"] == pytest.approx(256e4, rel=0.05)
+    np.savez(tmp_path / "far.npz", mu=np.full(128, 100), sigma=np.eye(128))
+    assert evaluate(trained, reference=tmp_path / "far.npz")["frechet"] == pytest.approx(128e4, rel=0.05)
 
 
 def test_sample_processes_a_folder(call, trained, tmp_path):

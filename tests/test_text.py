@@ -51,7 +51,7 @@ def contents(data, **changes):
 @pytest.mark.parametrize("name", ALIKE)
 def test_files_as_people_save_them_read_alike(name, lines, tmp_path):
     (tmp_path / name).write_bytes(ALIKE[name])
-    assert contents(tmp_path / name) == contents(lines) and contents(lines)[1] == LINES[:53]
+    assert contents(tmp_path / name) == contents(lines) and contents(lines)[1] == LINES[:54]
 
 
 def test_folders_and_data_sets_read_like_the_file(lines, tmp_path, monkeypatch):

@@ -5,7 +5,10 @@
 # %% auto #0
 __all__ = ['need', 'model_source', 'from_pretrained', 'model_file']
 
-# %% ../../nbs/blocks/04_pretrained.ipynb #66044609
+# %% ../../nbs/blocks/04_pretrained.ipynb #57b52db6
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -21,11 +24,24 @@ def need(package: str, extra: str) -> Any:
             f"In trainlab's folder, run: pip install '.[{extra}]'"
         ) from None
 
-# %% ../../nbs/blocks/04_pretrained.ipynb #85fd5adb
+# %% ../../nbs/blocks/04_pretrained.ipynb #db43ac81
 def model_source(name: str) -> str:
     """A folder as an absolute path, so that a run finds it from anywhere; a name as it is."""
     folder = Path(name).expanduser()
     return str(folder.absolute()) if folder.is_dir() else name
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """transformers reports every head that we leave unused. What matters, weights that are missing, we check."""
+    logging = need("transformers.utils.logging", "hub")
+    with ExitStack() as restore:
+        restore.callback(logging.set_verbosity, logging.get_verbosity())
+        if logging.is_progress_bar_enabled():
+            restore.callback(logging.enable_progress_bar)
+        logging.set_verbosity_error()
+        logging.disable_progress_bar()
+        yield
 
 
 def from_pretrained(kind: str, name: str, role: str, package: str = "transformers", **options: Any) -> Any:
@@ -36,7 +52,13 @@ def from_pretrained(kind: str, name: str, role: str, package: str = "transformer
         raise FileNotFoundError(f"{role}={name} is not a folder. Give a model's folder, or its name on the Hub.")
     loader = getattr(need(package, "hub"), kind)
     try:
-        return loader.from_pretrained(model_source(name), **options)
+        if not kind.startswith("AutoModel"):
+            return loader.from_pretrained(model_source(name), **options)
+        with _quietly():
+            model, report = loader.from_pretrained(model_source(name), output_loading_info=True, **options)
+        if missing := sorted(key for key in report["missing_keys"] if not re.search("pooler|masked_spec_embed", key)):
+            raise ValueError(f"it has no weights for {', '.join(missing[:3])}, which would stay random.")
+        return model
     except Exception as error:  # the libraries raise many kinds, for one remedy
         cause = " ".join(str(error).split())
         raise ValueError(

@@ -43,7 +43,7 @@ def options_of(function: Callable[..., Any], without: Collection[str] = ()) -> d
             options[name] = Option(name, hints.get(name, guess), helps.get(name, ""), p.default is p.empty)
     return options
 
-# %% ../../nbs/cli/00_options.ipynb #7ccfbaab
+# %% ../../nbs/cli/00_options.ipynb #84b9be1f
 class Parser(argparse.ArgumentParser):
     def __init__(self, prog: str, description: str | None = None, **rest: Any) -> None:
         super().__init__(prog, description=description, allow_abbrev=False, **rest)
@@ -60,7 +60,7 @@ class Parser(argparse.ArgumentParser):
                 continue
             choices = [c for kind in alternatives(option.kind) if get_origin(kind) is Literal for c in get_args(kind)]
             how: dict[str, Any] = {"metavar": "|".join(map(str, choices)) or option.name.split("_")[-1].upper()}
-            if option.kind is bool:
+            if bool in alternatives(option.kind):
                 how = {"action": argparse.BooleanOptionalAction}
             group.add_argument(option.flag, default=argparse.SUPPRESS, help=option.help.replace("%", "%%"), **how)
 

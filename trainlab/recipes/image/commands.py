@@ -42,7 +42,7 @@ from .scoring import rows_at_once, score
 DataConfig = Reading  # the fields that `prepare` and `check` take
 Split = Literal["train", "val", "test", "all"]
 
-# %% ../../../nbs/recipes/image/13_commands.ipynb #699a95cf
+# %% ../../../nbs/recipes/image/13_commands.ipynb #96eff286
 def _sizes(listing: Listing) -> dict[str, dict[str, int]]:
     return {
         name: {split: len(part.numbers) for split, part in splits.items()} for name, splits in listing.sources.items()
@@ -164,7 +164,8 @@ def experiment(
     with seeded(seed, "initial weights"):
         recipe = FlowInOne(config, frozen)
     recipe.feature_mean.copy_(batch["features"].mean(dim=(0, 1)))
-    recipe.feature_scale.fill_(1 / ((batch["features"] - recipe.feature_mean).std() + 1e-6))
+    spread = batch["features"].std(dim=(0, 1), correction=0)
+    recipe.feature_scale.copy_(1 / (spread + 0.1 * spread.mean() + 1e-6))
 
     shares = ", ".join(f"{name} ({len(part):,})" for name, part in training.items())
     print(

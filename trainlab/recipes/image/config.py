@@ -14,7 +14,7 @@ from ...blocks.pretrained import model_source
 from ...engine.config import check_fields
 from ...engine.settings import real_number, whole_number
 
-# %% ../../../nbs/recipes/image/07_config.ipynb #e2c77797
+# %% ../../../nbs/recipes/image/07_config.ipynb #682a9a66
 @dataclass
 class Reading:
     """How pairs become features and latents.
@@ -73,6 +73,9 @@ class Config(Reading):
     widths: of the two stages
     depths: their blocks, each an odd number
     heads: of the first stage
+    aligned: start with each place attending to the same place of the source
+    time_shift: of the logit of training times; below 0 favours early ones
+    norm_rate: factor on lr for the norms, through which alone the time enters
     contrastive_weight: 0 leaves the tower out
     exp_scale: the contrastive scale is the exponential of its parameter, at most 100; otherwise the parameter itself
     prior_weight: of the term that keeps the start's variance near 1
@@ -102,6 +105,9 @@ class Config(Reading):
     widths: tuple[int, ...] = (1024, 512)
     depths: tuple[int, ...] = (65, 33)
     heads: int = 16
+    aligned: bool = False
+    time_shift: float = 0.0
+    norm_rate: float = 1.0
     contrastive_weight: float = 1.0
     exp_scale: bool = True
     prior_weight: float = 0.01
@@ -121,7 +127,7 @@ class Config(Reading):
             whole_number(name, getattr(self, name), 1)
         for name, least in dict(encoder_layers=0, encoder_halvings=0, tower_layers=0, tower_width=4).items():
             whole_number(name, getattr(self, name), least)
-        for name in ("contrastive_weight", "prior_weight", "weight_decay", "guidance"):
+        for name in ("contrastive_weight", "prior_weight", "weight_decay", "guidance", "norm_rate"):
             real_number(name, getattr(self, name), allow_low=True)
         for name, value in [
             ("dropout", self.dropout),
@@ -129,6 +135,7 @@ class Config(Reading):
             *(("betas", b) for b in self.betas),
         ]:
             real_number(name, value, 0, 1, allow_low=True)
+        real_number("time_shift", self.time_shift, -10, 10)
         for name in ("widths", "depths", "betas"):
             if len(getattr(self, name)) != 2:
                 raise ValueError(f"{name}={getattr(self, name)} is not usable. Give two numbers.")
@@ -145,14 +152,15 @@ class Config(Reading):
         if self.guidance != 1 and not self.null_rate:
             raise ValueError("guidance needs a model that was trained with null_rate above 0. Use guidance=1.")
 
-# %% ../../../nbs/recipes/image/07_config.ipynb #ac1f8aaf
+# %% ../../../nbs/recipes/image/07_config.ipynb #2f313103
 PRESETS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "demo": (
-        dict(image_size=32, embedder="microsoft/resnet-18|random", embedder_size=64, embedder_layer=3, cache=True)
+        dict(image_size=32, embedder="microsoft/resnet-18|random", embedder_size=64, embedder_layer=2, cache=True)
         | dict(autoencoder="fitted", latent_scale=None, encoder_tokens=4, encoder_width=64, encoder_layers=1)
         | dict(encoder_halvings=0, encoder_heads=4, encoder_hidden=128, dropout=0, tower_width=32, tower_layers=0)
         | dict(widths=(64, 32), depths=(3, 1), heads=4, betas=(0.9, 0.99), checkpointing=False)
-        | dict(sample_steps=10, guidance=2),
+        | dict(embedded_pairs=3000, contrastive_weight=0.3)
+        | dict(aligned=True, time_shift=-1, norm_rate=5, sample_steps=10, guidance=2),
         dict(steps=2000, batch_size=32, lr=2e-3, warmup=100, schedule="cosine", clip=1.0, monitor="valid/frechet"),
     ),
     "paper": (

@@ -16,7 +16,7 @@ import PIL.ImageFont
 
 Corners = tuple[float, float, float, float]
 
-# %% ../../../nbs/recipes/image/04_drawing.ipynb #e68432b4
+# %% ../../../nbs/recipes/image/04_drawing.ipynb #a13d8b71
 @lru_cache(maxsize=64)
 def _font(size: int) -> Any:
     return PIL.ImageFont.load_default(size)
@@ -62,7 +62,7 @@ def draw_instruction(
         pen.line([tail, tip], colour, line)
         pen.polygon([tip, *barbs], colour)
     for points in range(max(4, round(size * min(width, height))), 3, -1) if words.strip() else ():
-        style: dict[str, Any] = dict(font=_font(points), stroke_width=max(1, points // 12))
+        style: dict[str, Any] = dict(font=_font(points), stroke_width=max(1, points // 6))
         text = _wrapped(words, style["font"], width - 2 * style["stroke_width"])
         left, top, right, bottom = pen.textbbox((0, 0), text, **style)
         if (right - left <= width and bottom - top <= height) or points == 4:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ...blocks.layers import maybe_checkpoint
 from ...blocks.pretrained import need
 
-# %% ../../../nbs/recipes/image/00_encoder.ipynb #3d19e702
+# %% ../../../nbs/recipes/image/00_encoder.ipynb #a36bdbdc
 class Encoder(nn.Module):
     def __init__(
         self,
@@ -35,6 +35,7 @@ class Encoder(nn.Module):
             return nn.TransformerEncoderLayer(width, heads, hidden, dropout, batch_first=True)
 
         self.narrow, self.shorten = nn.Linear(features[1], width), nn.Linear(features[0], tokens)
+        nn.init.normal_(self.shorten.weight, 1 / features[0], 0.5 / features[0])
         self.layers, self.checkpointing = nn.ModuleList(layer(width) for _ in range(layers)), checkpointing
         self.layers.extend(
             nn.Sequential(layer(width >> n), nn.Linear(width >> n, width >> n + 1)) for n in range(halvings)

@@ -14,14 +14,14 @@ from ...engine.recipe import gather
 
 SIGMA = 1e-5
 
-# %% ../../../nbs/recipes/image/02_objective.ipynb #3204c433
+# %% ../../../nbs/recipes/image/02_objective.ipynb #dcd7fe89
 def flow_term(fine: Tensor, coarse: Tensor, velocity: Tensor) -> Tensor:
     errors = (fine - velocity, coarse - 2 * F.avg_pool2d(velocity, 2))
     return errors[0].square().mean(dim=(1, 2, 3)) + errors[1].square().mean(dim=(1, 2, 3)) / 4
 
 
-def times_from(normal: Tensor) -> Tensor:
-    return normal.sigmoid()
+def times_from(normal: Tensor, shift: float = 0.0) -> Tensor:
+    return (normal + shift).sigmoid()
 
 # %% ../../../nbs/recipes/image/02_objective.ipynb #eca599cd
 def prior_term(mean: Tensor, log_variance: Tensor) -> Tensor:

@@ -32,7 +32,7 @@ from .velocity import VelocityNetwork
 
 Batch = Mapping[str, Tensor]
 
-# %% ../../../nbs/recipes/image/11_recipe.ipynb #5f3752d9
+# %% ../../../nbs/recipes/image/11_recipe.ipynb #922e0358
 class FlowInOne(Recipe):
     """Batches are as `Decoded` or `Encoded` gives them. Without `frozen` parts it can train on the latter only."""
 
@@ -58,11 +58,13 @@ class FlowInOne(Recipe):
             checkpointing=c.checkpointing,
         )
         self.velocity = VelocityNetwork(channels, side, c.widths, c.depths, c.heads, c.checkpointing)
+        if c.aligned:
+            self.velocity.align()
         if c.contrastive_weight:
             self.tower = Tower(c.image_size, channels * side**2, c.tower_width, c.tower_layers, c.checkpointing)
             self.contrast = nn.Parameter(torch.tensor(math.log(1 / 0.07)))
         self.register_buffer("feature_mean", torch.zeros(c.feature_shape[1]))
-        self.register_buffer("feature_scale", torch.ones(()))
+        self.register_buffer("feature_scale", torch.ones(c.feature_shape[1]))
 
     def frozen_modules(self) -> Iterable[nn.Module]:
         return [] if self.frozen is None else [self.frozen]
@@ -77,13 +79,15 @@ class FlowInOne(Recipe):
         return cls(made, Frozen(made, saved_autoencoder(made, assets)))
 
     def optimizers(self, lr: float) -> torch.optim.Optimizer:
-        c, groups = self.config, {True: list[Tensor](), False: list[Tensor]()}
+        c, groups = self.config, dict[tuple[float, float], list[Tensor]]()
         for name, parameter in self.named_parameters():
-            groups[name.endswith(("switch", "contrast"))] += [parameter] * parameter.requires_grad
-        options = [
-            {"params": groups[False], "weight_decay": c.weight_decay},
-            {"params": groups[True], "weight_decay": 0},
+            rate = lr * (c.norm_rate if name.endswith(("switch", "ends")) else 1)
+            decay = 0 if name.endswith(("switch", "contrast")) else c.weight_decay
+            groups.setdefault((rate, decay), []).extend([parameter] * parameter.requires_grad)
+        options: list[dict[str, Any]] = [
+            {"params": members, "lr": rate, "weight_decay": decay} for (rate, decay), members in groups.items()
         ]
+        options.sort(key=lambda group: -len(group["params"]))  # the history shows the first group's rate
         if c.optimizer == "adamw8bit":
             return need("bitsandbytes", "8bit").optim.AdamW8bit(options, lr, c.betas)
         return torch.optim.AdamW(options, lr, (c.betas[0], c.betas[1]), fused=True)
@@ -106,7 +110,7 @@ class FlowInOne(Recipe):
             batch_noise(rows, (2,), "times").to(device).T,
         )
         start, source, prior = self.begin(batch, noise[:, :2])
-        null, t = torch.special.ndtr(coin) < c.null_rate * self.training, times_from(time)
+        null, t = torch.special.ndtr(coin) < c.null_rate * self.training, times_from(time, c.time_shift)
         target = swap_targets(batch["latent"][:, 0] + batch["latent"][:, 1] * noise[:, 2], null)
         z_t, velocity = flow_path(start, target, t, SIGMA)
         fine, coarse = self.velocity(z_t, t, source, batch["uses_source"], null)

@@ -122,7 +122,7 @@ class Stage(nn.Module):
     def head(self, x: Tensor, t: Tensor) -> Tensor:
         return self.out(_as_grid(self.norm(x, t))).float()
 
-# %% ../../../nbs/recipes/image/01_velocity.ipynb #5f5edd16
+# %% ../../../nbs/recipes/image/01_velocity.ipynb #b51e6f5f
 class Velocities(NamedTuple):
     fine: Tensor
     coarse: Tensor
@@ -152,6 +152,14 @@ class VelocityNetwork(nn.Module):
             if isinstance(layer, nn.Linear):
                 nn.init.trunc_normal_(layer.weight, std=0.02 * (1024 / wide) ** 0.5)
                 nn.init.zeros_(layer.bias) if layer.bias is not None else None
+
+    @torch.no_grad()
+    def align(self) -> None:
+        """A head start for a small network: each place begins by attending to the same place of the source."""
+        self.source.positions.copy_(self.coarse.patches.positions.normal_())
+        for layer in self.coarse.modules():
+            if isinstance(layer, TransformerBlock):
+                layer.cross.kv.weight[: len(layer.cross.q.weight)] = layer.cross.q.weight.mul_(2)
 
     def forward(self, z: Tensor, t: Tensor, source: Tensor, uses_source: Tensor, null: Tensor) -> Velocities:
         x, source = self.coarse.patches(z), self.source(source)
