@@ -62,6 +62,24 @@ def test_folders_shards_and_the_cache_agree(pairs, tmp_path):
     assert fresh["uses_source"].sum() == 8 and not fresh["uses_source"].all()
 
 
+def test_named_splits_changed_pictures_and_repacked_shards(pairs, tmp_path):
+    train, test = (write_pairs(tmp_path / name, 4) for name in ("train", "test"))
+    assert [*check(f"{train},{test}")["stats"]["sources"].values()] == [{"train": 3, "val": 1}, {"test": 4}]
+
+    experiment(train, **TINY).fit(out=tmp_path / "run", steps=1, batch_size=2)
+    picture(999).save(train / "output" / "pair.1.png")
+    with pytest.raises(ValueError, match="contents of train"):
+        experiment(train, **TINY).fit(out=tmp_path / "run", steps=1, batch_size=2)
+
+    prepare(tmp_path / "shards", pairs, cache=False)
+    before = sorted((tmp_path / "shards").rglob("*"))
+    assert (
+        prepare(tmp_path / "again", tmp_path / "shards/pairs/train/pairs-{000000..000000}.tar", cache=False)["examples"]
+        == 10
+    )
+    assert sorted((tmp_path / "shards").rglob("*")) == before
+
+
 def test_pictures_as_people_save_them_read_alike(pairs, tmp_path):
     first, second, third, fourth = sorted((write_pairs(tmp_path) / "input").iterdir())[:4]
     turned = PIL.Image.Exif()

@@ -150,13 +150,16 @@ def test_accumulated_equals_whole_batch_in_both_phases(data, trained, tmp_path):
 def test_personalising_as_a_function_and_as_a_run(call, data, trained, tmp_path):
     model, person = trained.load(), read_people(data, Topology.face_mesh()).people[3]
     adapted, scores = personalise(model, person, steps=10)
-    assert scores["after"] != scores["before"] and adapted is not model
+    assert scores["after"] != scores["before"] and personalise(adapted, person, steps=1)[1]["before"] == scores["after"]
     assert all(torch.equal(value, model.state_dict()[name]) for name, value in trained.weights().items())
 
     words = ["--stage", "adapt", "--init-from", trained.path, "--steps", 2, "--perceptual", "random", "--out", tmp_path]
     assert "--person" in call("train", "portrait", "--data", data, *words, status=2)
     after = call("train", "portrait", "--data", data / "p3", *words, "--json")["metrics"]["valid/l1"]
-    found = call("eval", tmp_path, "--json")
+    assert "full stage" in call(
+        "train", "portrait", "--data", data, *words, "--init-from", stage_of(trained, "warp"), status=2
+    )
+    found = call("eval", tmp_path, "--data", data, "--json")
     assert found["l1"] == pytest.approx(after, abs=1e-5) and found["baseline"]["before"] == pytest.approx(
         scores["before"], abs=1e-4
     )

@@ -94,6 +94,14 @@ def test_audio_in_a_zip_or_folder_of_the_same_name(tmp_path):
     assert contents(tmp_path / "unpacked.tsv") == expected == contents(tmp_path / "packed.tsv")
 
 
+def test_each_splits_list_has_its_own_audio(tmp_path):
+    for split, seconds in dict(train=0.25, test=0.5).items():
+        (tmp_path / split).mkdir()
+        soundfile.write(tmp_path / split / "0.wav", CLIPS[-1][3][: int(8000 * seconds) - 800], 8000)
+        (tmp_path / f"{split}.tsv").write_text("path\ttext\n0.wav\tword\n")
+    assert check(tmp_path)["stats"]["seconds"] == pytest.approx(0.55)
+
+
 def test_separate_files_give_the_manifests_rows_and_their_own_references(tmp_path):
     expected = contents(
         with_list(tmp_path / "one", "".join(row.rpartition("|")[0] + "\n" for row in ROWS.splitlines()))
@@ -214,6 +222,13 @@ def test_sample_says_a_clip_in_a_voice(call, trained, tmp_path):
     assert "voice.wav: it is damaged" in call(
         "sample", trained.path, "--voice", tmp_path / "voice.wav", "--out", tmp_path, status=2
     )
+
+
+def test_a_warm_start_keeps_the_centres(folders, trained, tmp_path):
+    assert experiment(folders, **TINY, init_from=trained.path).recipe.codebook.digest == trained.load().codebook.digest
+    prepare(tmp_path / "other", folders, clusters=7)
+    with pytest.raises(ValueError, match="other tokens"):
+        experiment(tmp_path / "other", **TINY, init_from=trained.path)
 
 
 def test_a_run_on_given_tokens_says_that_it_cannot_make_more(tmp_path):

@@ -184,6 +184,7 @@ def test_a_warm_start_keeps_the_tokeniser(trained, tmp_path):
     (tmp_path / "few.txt").write_text("ab\n" * 9)
     run = experiment(tmp_path / "few.txt", init_from=trained.path, **TINY).fit(out=tmp_path / "run", steps=1, lr=0)
     assert torch.equal(run.weights()["net.embedding.weight"], trained.weights()["net.embedding.weight"])
+    assert run.load().length_counts.nonzero().tolist() == [[2]]
 
 
 def test_a_run_carries_its_tokeniser_and_a_judge_scores_it(lines, tmp_path):

@@ -56,7 +56,7 @@ def require_unchanged(run: Run, fingerprint: str) -> None:
             "may no longer be unseen. Name it with --data to go ahead regardless."
         )
 
-# %% ../../nbs/blocks/05_commands.ipynb #383d5bb9
+# %% ../../nbs/blocks/05_commands.ipynb #d2e7d80d
 def as_prepared(config: C, recorded: Mapping[str, Any], asked: Mapping[str, Any], data: object) -> C:
     for name, value in recorded.items():
         if name in asked and getattr(config, name) != value:
@@ -68,9 +68,8 @@ def evenly(items: Any, most: int) -> Any:
     """At most `most` of an array's or a range's items, spread over all of it."""
     if len(items) <= most:
         return items
-    return (
-        items[:: len(items) // most][:most] if isinstance(items, range) else items[np.arange(most) * len(items) // most]
-    )
+    places = np.arange(most) * len(items) // most
+    return [items[place] for place in places] if isinstance(items, range) else items[places]
 
 
 def unused_name(name: str, used: set[str]) -> str:
@@ -79,18 +78,19 @@ def unused_name(name: str, used: set[str]) -> str:
     used.add((name := next(choice for choice in choices if choice.lower() not in used)).lower())
     return name
 
-# %% ../../nbs/blocks/05_commands.ipynb #d708c4b1
-def describe_problems(problems: Sequence[Mapping[str, str]], source: str, recipe: str) -> str:
+# %% ../../nbs/blocks/05_commands.ipynb #c5e4e451
+def describe_problems(problems: Sequence[Mapping[str, str]], source: str, recipe: str | None = None) -> str:
+    """Without `recipe`, nothing is usable, and `check` would say no more than this."""
     lines = "".join(f"\n  {problem['place']}: {problem['reason']}" for problem in problems[:10])
-    more = f"\n`trainlab check {recipe}` lists them all." * (len(problems) > 10)
-    return f"{len(problems):,} unusable item(s) in {source}:{lines}{more}"
+    more = f"\n`trainlab check {recipe}` lists them all." if recipe else "\n  and so on: none is usable."
+    return f"{len(problems):,} unusable item(s) in {source}:{lines}{more * (len(problems) > 10)}"
 
 
 def tolerate(
     problems: Sequence[Mapping[str, str]], usable: int, source: str, recipe: str, share: float, quietly: bool = False
 ) -> None:
     """Say which items are skipped. Refuse if they are more than three and over `share` of all, or if that is 0."""
-    allowed = max(3, share * (usable + len(problems))) if share and usable > len(problems) else 0
+    allowed = max(min(3, usable - 1), share * (usable + len(problems))) if share else 0
     if len(problems) > allowed:
         remedy = "\nThat is too many to skip. Mend or remove them, or raise --max-skipped." * bool(share and usable)
         raise ValueError(describe_problems(problems, source, recipe) + remedy)

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Location', 'absolute', 'existing', 'natural', 'folders_below', 'files_below', 'find_ignoring_case', 'split_named',
-           'encoding_of', 'undecodable', 'read_lines']
+           'split_folders', 'encoding_of', 'undecodable', 'read_lines']
 
 # %% ../../nbs/blocks/01_files.ipynb #2576076c
 import codecs
@@ -81,7 +81,7 @@ def _locate(path: Path) -> Path | None:
     name = _names_in(folder, folder.stat().st_mtime_ns).get(normalize("NFC", path.name).lower())
     return folder / name if name else None
 
-# %% ../../nbs/blocks/01_files.ipynb #9048d817
+# %% ../../nbs/blocks/01_files.ipynb #718db5cf
 _SPLITS = dict.fromkeys(["train", "training"], "train") | dict.fromkeys(["test", "testing"], "test")
 _SPLITS |= dict.fromkeys(["val", "valid", "validation", "dev"], "val")
 
@@ -89,6 +89,15 @@ _SPLITS |= dict.fromkeys(["val", "valid", "validation", "dev"], "val")
 def split_named(words: Iterable[str]) -> str | None:
     """The split that the first fitting word stands for: "train", "val" or "test"."""
     return next((_SPLITS[word.lower()] for word in words if word.lower() in _SPLITS), None)
+
+
+def split_folders(paths: Iterable[Path]) -> dict[Path, str]:
+    """The folders above `paths` that are splits. Beside Ann and Bob, Val is a person."""
+    inside: dict[Path, dict[Path, str | None]] = {}
+    for folder in {folder for path in paths for folder in path.parents if folder.name}:
+        inside.setdefault(folder.parent, {})[folder] = split_named([folder.name])
+    named = (group for group in inside.values() if all(group.values()) or "train" in group.values())
+    return {folder: split for group in named for folder, split in group.items() if split}
 
 # %% ../../nbs/blocks/01_files.ipynb #efd1bd45
 _MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32", codecs.BOM_UTF8: "utf-8"}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SUFFIXES', 'MOST_PIXELS', 'read_picture', 'as_bytes', 'as_tensor']
 
-# %% ../../nbs/blocks/07_pictures.ipynb #178900c6
+# %% ../../nbs/blocks/07_pictures.ipynb #ded31ebf
 import io
 import warnings
 from pathlib import Path
@@ -16,7 +16,8 @@ import PIL.ImageOps
 import torch
 from torch import Tensor
 
-SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".gif")
+SUFFIXES: tuple[str, ...] = (".png", ".jpg", ".jpeg", ".jfif", ".jpe", ".webp", ".bmp", ".tif", ".tiff", ".gif")
+SUFFIXES += (".heic", ".heif", ".avif")  # not read, but reported instead of passed over
 MOST_PIXELS = 120_000_000
 _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF")
 

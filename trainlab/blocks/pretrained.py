@@ -24,7 +24,7 @@ def need(package: str, extra: str) -> Any:
             f"In trainlab's folder, run: pip install '.[{extra}]'"
         ) from None
 
-# %% ../../nbs/blocks/04_pretrained.ipynb #db43ac81
+# %% ../../nbs/blocks/04_pretrained.ipynb #7872285a
 def model_source(name: str) -> str:
     """A folder as an absolute path, so that a run finds it from anywhere; a name as it is."""
     folder = Path(name).expanduser()
@@ -53,7 +53,10 @@ def from_pretrained(kind: str, name: str, role: str, package: str = "transformer
     loader = getattr(need(package, "hub"), kind)
     try:
         if not kind.startswith("AutoModel"):
-            return loader.from_pretrained(model_source(name), **options)
+            loaded = loader.from_pretrained(model_source(name), **options)
+            if kind == "AutoTokenizer" and len(loaded) <= len(loaded.all_special_ids):
+                raise ValueError("it has no tokeniser files.")
+            return loaded
         with _quietly():
             model, report = loader.from_pretrained(model_source(name), output_loading_info=True, **options)
         if missing := sorted(key for key in report["missing_keys"] if not re.search("pooler|masked_spec_embed", key)):

@@ -14,7 +14,7 @@ from .fit import fit
 from .recipe import Recipe
 from .run import Run
 
-# %% ../../nbs/engine/24_experiment.ipynb #237a8dcb
+# %% ../../nbs/engine/24_experiment.ipynb #cc639177
 @dataclass
 class Experiment:
     recipe: Recipe
@@ -28,6 +28,8 @@ class Experiment:
         if changes.get("steps") is not None or changes.get("epochs") is not None:
             settings |= {"steps": None, "epochs": None}
         batch_size, processes = (changes.get(k, settings.get(k, v)) for k, v in (("batch_size", 32), ("processes", 1)))
+        if "batch_size" not in changes and isinstance(processes, int) and batch_size < processes:
+            batch_size = settings["batch_size"] = processes  # a preset's batch must not rule out a machine
         if (settings.get("micro_batch") or 0) * processes > batch_size:
             settings["micro_batch"] = None  # it was a limit for a larger batch
         return fit(self.recipe, self.train, self.valid, **settings | changes)

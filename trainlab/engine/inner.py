@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['R', 'rate_groups', 'private_copy', 'inner_steps', 'reptile']
 
-# %% ../../nbs/engine/28_inner.ipynb #75583c40
+# %% ../../nbs/engine/28_inner.ipynb #5fa00bfd
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -28,20 +29,31 @@ def rate_groups(model: nn.Module, lr: float, factors: Mapping[str, float]) -> li
         groups.setdefault(factors.get(home, 1.0), []).extend([parameter] * parameter.requires_grad)
     return [{"params": members, "lr": lr * factor} for factor, members in groups.items() if members]
 
-# %% ../../nbs/engine/28_inner.ipynb #14d41b40
+# %% ../../nbs/engine/28_inner.ipynb #6ce0019e
 def private_copy(recipe: R) -> R:
     """A copy that shares the frozen helpers."""
     return copy.deepcopy(recipe, {id(helper): helper for helper in recipe.frozen_modules()})
 
 
-@torch.enable_grad()
+@contextmanager
+def _in_full_precision(parameters: list[nn.Parameter]) -> Iterator[None]:
+    """Autocast would reuse its cast of the first step's weights in all others, and these steps have no loss scale."""
+    wanted = [parameter.requires_grad for parameter in parameters]
+    try:
+        with torch.enable_grad(), torch.autocast(parameters[0].device.type, enabled=False):
+            yield
+    finally:
+        for parameter, flag in zip(parameters, wanted, strict=True):
+            parameter.requires_grad_(flag)
+
+
 def inner_steps(phases: Iterable[Phase], batches: Iterable[Any]) -> list[Loss]:
     """One update of each phase, which must name its loss, per batch. Returns the last batch's losses, detached."""
     phases, losses = list(phases), []
     owned = [[p for group in phase.optimizer.param_groups for p in group["params"]] for phase in phases]
     for step, batch in enumerate(batches, start=1):
         losses = []
-        with at(Progress(step, step, 0, 1)):
+        with at(Progress(step, step, 0, 1)), _in_full_precision(sum(owned, [])):
             for phase, parameters in zip(phases, owned, strict=True):
                 if phase.loss is None:
                     raise ValueError("A phase of inner_steps needs its loss. Write tl.Phase(optimizer, copy.loss).")

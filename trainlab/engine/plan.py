@@ -97,7 +97,7 @@ def _initialise(job: Job, source: Path) -> str:
     job.recipe.load_state_dict(fitting, strict=False)
     return f"Took {len(fitting)} tensors from {source}." + (f" Unmatched:{listing}" if unmatched else "")
 
-# %% ../../nbs/engine/20_plan.ipynb #501e8d0c
+# %% ../../nbs/engine/20_plan.ipynb #30fbbaa1
 def _git_commit() -> str | None:
     try:
         answer = subprocess.run(["git", "rev-parse", "HEAD"], capture_output=True, text=True, timeout=5, check=True)
@@ -137,8 +137,9 @@ def begin(job: Job, plan: Plan) -> None:
         "git_commit": _git_commit(),
     }
     write_json(directory.record_file, record)
-    if plan.changes or not job.start:
+    if not job.start or any(change.what not in ("steps", "micro_batch") for change in plan.changes):
         _save_assets(job)
+    if plan.changes or not job.start:
         write_json(directory.identity_file, plan.identity)
     leftovers = [folder for step, folder in step_folders(directory.media).items() if step > job.start]
     for folder in [*leftovers, *directory.path.glob("*/.step-*.partial")]:

@@ -5,18 +5,19 @@
 # %% auto #0
 __all__ = ['Stages']
 
-# %% ../../nbs/engine/29_stages.ipynb #1e08b478
+# %% ../../nbs/engine/29_stages.ipynb #a50d85dd
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .directory import RunDirectory
+from .directory import RunDirectory, read_json, write_json
 from .experiment import Experiment
 from .run import Run
+from .shards import glimpse
 
-# %% ../../nbs/engine/29_stages.ipynb #e34bc101
+# %% ../../nbs/engine/29_stages.ipynb #b3e67c50
 @dataclass
 class Stages:
     """`makers` build each stage's experiment from the run before it, or None for the first."""
@@ -32,17 +33,40 @@ class Stages:
         out, run = RunDirectory(changes.pop("out")), None
         folders = [*(out.path / "stages" / name for name in list(self.makers)[:-1]), out.path]
         out.check_usable()
+        for folder in reversed(folders) if changes.get("overwrite") else ():
+            _forget(RunDirectory(folder))
         for (name, make), folder in zip(self.makers.items(), folders, strict=True):
             print(f"Stage {name}", flush=True)
             experiment = make(run)
-            start = {} if run is None else {"init_from": _start_of(folder, run, changes.get("overwrite", False))}
-            run = experiment.fit(**changes | start, out=folder)
+            start = {} if run is None else {"init_from": _start_of(folder, run, changes.get("allow_changes", False))}
+            share = max(1, (experiment.settings | changes).get("batch_size", 32) // changes.get("processes", 1))
+            limit = {"micro_batch": min(share, changes["micro_batch"])} if changes.get("micro_batch") else {}
+            run = experiment.fit(**changes | start | limit, out=folder)
             if run.status != "finished":
                 break
         return run or Run(out.path)
 
 
-def _start_of(folder: Path, before: Run, overwrite: bool) -> str | os.PathLike[str]:
-    """A stage that has begun keeps the start that it recorded, so the whole folder can be moved."""
-    begun = not overwrite and (folder / "run.json").is_file() and Run(folder).checkpoints
-    return Run(folder).settings["init_from"] if begun else before.path
+def _forget(directory: RunDirectory) -> None:
+    """All stages go at once, or an interrupted overwrite would leave later ones that look finished."""
+    if directory.record_file.exists():
+        lock = directory.lock()
+        directory.update_record(status="stopped")
+        directory.clear()
+        lock.release()
+
+
+def _start_of(folder: Path, before: Run, allow_changes: bool) -> str | os.PathLike[str]:
+    """A stage that has begun keeps the start that it recorded, so that the whole folder can be moved."""
+    note = before.path / "handed-on.json"
+    weights = glimpse(before.directory.checkpoints / f"step-{before.step}" / "weights.safetensors").hex()
+    if not ((folder / "run.json").is_file() and Run(folder).checkpoints):
+        write_json(note, weights)
+        return before.path
+    if note.is_file() and read_json(note) != weights and not allow_changes:
+        raise ValueError(
+            f"{before.path} has trained since {folder} started from it, so its new weights would go unused. The ways "
+            "out: overwrite=True trains all stages again; allow_changes=True carries on regardless; or train the "
+            "next stage by itself, with init_from and another out."
+        )
+    return Run(folder).settings["init_from"]

@@ -42,7 +42,7 @@ from .scoring import rows_at_once, score
 DataConfig = Reading  # the fields that `prepare` and `check` take
 Split = Literal["train", "val", "test", "all"]
 
-# %% ../../../nbs/recipes/image/13_commands.ipynb #96eff286
+# %% ../../../nbs/recipes/image/13_commands.ipynb #fbd3ca8e
 def _sizes(listing: Listing) -> dict[str, dict[str, int]]:
     return {
         name: {split: len(part.numbers) for split, part in splits.items()} for name, splits in listing.sources.items()
@@ -86,7 +86,7 @@ def _frozen_for(listing: Listing, config: Config, init_from: Location | None = N
 
 def _pack(listing: Listing, folder: Path) -> dict[str, Any]:
     for n, (source, splits) in enumerate(listing.sources.items()):
-        name = f"{n}-{Path(source).name}" if listing.equal else source
+        name = f"source{n}" if Path(source).is_absolute() else source
         for split, part in splits.items():
             with ShardWriter(folder / name / split, "pairs") as writer:
                 for sample in (
@@ -175,7 +175,7 @@ def experiment(
         del settings["monitor"]
     return Experiment(recipe, train, valid or None, settings | {"seed": seed, "init_from": init_from})
 
-# %% ../../../nbs/recipes/image/13_commands.ipynb #3de98e3d
+# %% ../../../nbs/recipes/image/13_commands.ipynb #48f4ca2b
 def _examples(run: Run, recipe: FlowInOne, data: Location | None, split: str, limit: int) -> tuple[str, Interleaved]:
     config = dataclasses.replace(recipe.config, cache=False)
     listing = list_pairs(data or source_of(run), config.embedded_pairs)
@@ -238,10 +238,9 @@ def _inputs_at(data: Location) -> list[tuple[str, Path, bool]]:
             read_picture(file)  # a bad file is named before anything is written
         except ValueError as error:
             raise ValueError(f"{file}: {error}.") from None
+    above = (home.parent if home.name.lower() in ("input", "inputs") else home).parent
     names = ["_".join(file.relative_to(home).with_suffix("").parts) for file in files]
-    return [
-        (name, file, kind_of(file.relative_to(home.parent)) == "edit") for name, file in zip(names, files, strict=True)
-    ]
+    return [(name, file, kind_of(file.relative_to(above)) == "edit") for name, file in zip(names, files, strict=True)]
 
 
 def sample(

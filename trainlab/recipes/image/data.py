@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['WORDS', 'Decoded', 'fit_autoencoder', 'Encoded', 'examples_of', 'Interleaved']
 
-# %% ../../../nbs/recipes/image/09_data.ipynb #f36bf569
+# %% ../../../nbs/recipes/image/09_data.ipynb #95987b48
 import hashlib
 import math
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from ...blocks.commands import Problem, describe_problems, evenly
 from ...blocks.prepared import cached, read_prepared, stamp
 from ...engine.data import to_device
 from ...engine.processes import default_device
+from ...engine.shards import glimpse
 from .autoencoders import PatchPca
 from .config import Reading
 from .frozen import Frozen, pixels_of
@@ -30,14 +32,20 @@ from .tasks import COLOURS, DIGITS
 
 WORDS = (*DIGITS, *COLOURS)
 
-# %% ../../../nbs/recipes/image/09_data.ipynb #7b86eaa2
+# %% ../../../nbs/recipes/image/09_data.ipynb #85f5a312
 class Decoded:
     """Items are the bytes of `view`, `input` and `target`, `uses_source`, an embedded task's `word`, and `skipped`."""
 
     def __init__(self, part: Part, reading: Reading) -> None:
         self.part, self.reading, self.problems = part, reading, list[Problem]()
-        names = getattr(part.samples, "fingerprint", None) or [part.samples[n]["__key__"] for n in part.numbers]
-        self.fingerprint = hashlib.sha256(repr((names, part.numbers)).encode()).hexdigest()[:16]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        samples, numbers = self.part.samples, self.part.numbers
+        contents = getattr(samples, "fingerprint", None) or [
+            (glimpse(samples[n]["in.png"], 2), glimpse(samples[n]["out.png"], 2), samples[n]["type"]) for n in numbers
+        ]
+        return hashlib.sha256(repr((contents, numbers)).encode()).hexdigest()[:16]
 
     def __len__(self) -> int:
         return len(self.part.numbers)
@@ -78,7 +86,7 @@ def fit_autoencoder(listing: Listing, reading: Reading) -> PatchPca:
     most = max(1, 2**20 // reading.image_size**2 // len(parts))
     few = [Decoded(Part(part.samples, evenly(part.numbers, most)), reading) for part in parts]
     if not (targets := [item["target"] for part in few for item in part.readable("Fitting the autoencoder")]):
-        raise ValueError(describe_problems(few[0].problems, listing.name, "image"))
+        raise ValueError(describe_problems(few[0].problems, listing.name))
     return PatchPca.fit(torch.stack(targets) / 255)
 
 # %% ../../../nbs/recipes/image/09_data.ipynb #a67b2f55

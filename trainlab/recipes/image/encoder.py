@@ -50,7 +50,7 @@ class Encoder(nn.Module):
         mean, log_variance = self.out(x.flatten(1)).float().chunk(2, dim=1)
         return mean, log_variance.clamp(-30, 20)
 
-# %% ../../../nbs/recipes/image/00_encoder.ipynb #54a5ca5f
+# %% ../../../nbs/recipes/image/00_encoder.ipynb #2eab991d
 class Tower(nn.Module):
     """With `layers` 0 it is convolutional."""
 
@@ -62,7 +62,8 @@ class Tower(nn.Module):
             sizes = dict(hidden_size=width, intermediate_size=4 * width, num_attention_heads=max(1, width // 64))
             self.body = hf.SiglipVisionModel(hf.SiglipVisionConfig(num_hidden_layers=layers, image_size=size, **sizes))
             if checkpointing:
-                self.body.gradient_checkpointing_enable({"use_reentrant": False})
+                newer = getattr(self.body, "activation_checkpointing_enable", None)
+                (newer or self.body.gradient_checkpointing_enable)()
         else:
             steps = [(nn.Conv2d(a, b, 3, 2, 1), nn.GELU()) for a, b in pairwise((3, width // 4, width // 2, width))]
             self.body = nn.Sequential(*sum(steps, ()), nn.AdaptiveAvgPool2d(2), nn.Flatten())

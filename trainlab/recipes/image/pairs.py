@@ -34,7 +34,7 @@ def kind_of(path: Path) -> str:
     words = [path.name.partition("_")[0], *path.parts[:-1]]
     return "edit" if all(map(uses_source, words)) else "t2i"
 
-# %% ../../../nbs/recipes/image/06_pairs.ipynb #e33795a0
+# %% ../../../nbs/recipes/image/06_pairs.ipynb #3924ea84
 class Pair(NamedTuple):
     input: PIL.Image.Image
     target: PIL.Image.Image
@@ -43,7 +43,7 @@ class Pair(NamedTuple):
 
 
 def _member(parts: Sequence[str], side: str) -> str | None:
-    return next((part for part in parts if part.startswith(f"{side}.") and part.endswith(SUFFIXES)), None)
+    return next((part for part in parts if part.removeprefix(side) in SUFFIXES), None)
 
 
 def missing_half(parts: Sequence[str]) -> str | None:
@@ -101,7 +101,7 @@ def _pairs_in(root: Path, inputs: Path, outputs: Path, problems: list[Problem]) 
         if key in sides[1]
     ]
 
-# %% ../../../nbs/recipes/image/06_pairs.ipynb #bb3c5647
+# %% ../../../nbs/recipes/image/06_pairs.ipynb #e8a3285b
 @dataclass
 class Part:
     samples: Examples
@@ -137,7 +137,9 @@ class Listing:
                     splits[split], part.numbers = Part(part.samples, part.numbers[-count:]), part.numbers[:-count]
 
 
-def _split_in(parts: Sequence[str]) -> str:
+def _split_in(parts: Sequence[str], root: Path) -> str:
+    """The given folder's own name counts only if it is nothing but a split's."""
+    parts = [root.name] * bool(split_named([root.name])) + list(parts)
     return split_named(word for part in reversed(parts) for word in re.split(r"[\W_\d]+", part)) or "train"
 
 
@@ -155,12 +157,12 @@ def _list_folder(root: Path, listing: Listing, as_one: bool) -> None:
     by_name = {(folder.parent, folder.name.lower().removesuffix("s")): folder for folder in folders if folder != root}
     for folder, files in folders.items():
         for file in (file for file in files if re.search(r"(?i)\.(tar(\.\w+)?|tgz)$", file.name)):
-            shards.setdefault(source_of(folder), {}).setdefault(_split_in(file.relative_to(root).parts), []).append(
-                file
-            )
+            shards.setdefault(source_of(folder), {}).setdefault(
+                _split_in(file.relative_to(root).parts, root), []
+            ).append(file)
         if (inputs := by_name.get((folder, "input"))) and (outputs := by_name.get((folder, "output"))):
             found = _pairs_in(root, inputs, outputs, listing.problems)
-            pairs.setdefault((source_of(folder), _split_in(folder.relative_to(root).parts)), []).extend(found)
+            pairs.setdefault((source_of(folder), _split_in(folder.relative_to(root).parts, root)), []).extend(found)
         elif lone := inputs or by_name.get((folder, "output")):
             listing.problems.append(
                 {"place": str(lone), "reason": "it needs input/ and output/ side by side. Add the other"}
@@ -203,7 +205,7 @@ def list_pairs(data: Location | None, embedded_pairs: int = 2000) -> Listing:
             continue
         files: dict[str, list[Path]] = {}
         for file in map(existing, [path] if path.exists() else expand_braces(pattern)):
-            files.setdefault(split_named([file.parent.name]) or _split_in([file.name]), []).append(file)
+            files.setdefault(_split_in([file.name], file.parent), []).append(file)
         listing.add_shards(str(path), files)
     if not listing.sources and not listing.problems:
         raise ValueError(f"{data} holds no pairs. Give tar shards, or a folder with input/ and output/ side by side.")

@@ -68,7 +68,7 @@ def cropped(frames: Iterable[PIL.Image.Image], size: int) -> Iterator[Face | Non
         crop = frame.crop((box[0], box[1], box[0] + box[2], box[1] + box[2]))
         yield crop.resize((size, size), PIL.Image.Resampling.BICUBIC), ((points - box[:2]) / box[2]).astype(np.float32)
 
-# %% ../../../nbs/recipes/portrait/10_faces.ipynb #b2b80b7c
+# %% ../../../nbs/recipes/portrait/10_faces.ipynb #8741986c
 def _is_video(file: Path) -> bool:
     return file.suffix.lower() in video.SUFFIXES
 
@@ -114,5 +114,5 @@ def write_faces(root: Path, size: int, out: Path) -> dict[str, Any]:
         if folder.is_dir() and _is_video(files[0]):
             (folder / "video.json").write_text(json.dumps({"rate": str(video.read_video(files[0])[1])}))
     if not frames:
-        raise ValueError(describe_problems(problems, str(root), "portrait"))
+        raise ValueError(describe_problems(problems, str(root)))
     return {"source": str(root), "landmarks": LABELS, "skipped": problems}

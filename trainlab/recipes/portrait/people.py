@@ -84,16 +84,19 @@ def _read_files(picture: Path, landmarks: Path | None) -> Face:
 def frame_at(picture: Path) -> Frame:
     return Frame(str(picture), partial(_read_files, picture, companion(picture, "ldmk")), companion(picture, "theta"))
 
-# %% ../../../nbs/recipes/portrait/09_people.ipynb #09d7caa0
+# %% ../../../nbs/recipes/portrait/09_people.ipynb #a70d3ff8
 def _in_folders(root: Path) -> list[Person]:
     people, folders = [], folders_below(root)
     for folder, files in folders.items():
         if folder.name.lower() == "imgs":
             home, pictures = folder.parent, [file for file in files if file.suffix.lower() in SUFFIXES]
-            sources = [f for f in folders.get(home.parent, []) if f.stem.lower() == f"src_{home.name}".lower()]
-            frames = [frame_at(file) for file in [f for f in sources if f.suffix.lower() in SUFFIXES] + pictures]
-            parts = home.relative_to(root).parts if home.is_relative_to(root) else ()
-            name = "/".join(part for part in parts if not split_named([part])) or home.name
+            sources = filter(
+                None, (find_ignoring_case(home.parent / f"src_{home.name}{suffix}") for suffix in SUFFIXES)
+            )
+            frames = [frame_at(file) for file in [*sources, *pictures]]
+            parts = home.relative_to(root).parts[:-1] if home.is_relative_to(root) else ()
+            name = "/".join([*(part for part in parts if not split_named([part])), home.name])
+            parts += (root.name,) * (root in home.parents)
             people.append(
                 Person(name, frames, split_named(parts), find_ignoring_case(home.parent / f"src_{home.name}_id.npy"))
             )

@@ -42,12 +42,14 @@ from .vocoders import load_vocoder
 DataConfig = Reading  # the fields that `prepare` and `check` take
 Split = Literal["train", "val", "test", "all"]
 
-# %% ../../../nbs/recipes/speech/15_commands.ipynb #ace8a06f
+# %% ../../../nbs/recipes/speech/15_commands.ipynb #3a097b01
 def _open(
     data: Location | None, preset: str, changes: dict[str, Any], book: Codebook | None = None, out: Any = None
 ) -> tuple[Clips, Config, dict[str, Any]]:
     config, settings = from_preset(Config, PRESETS, preset, ({} if data else {"min_seconds": 0}) | changes)
     clips = open_clips(data, config, book, out)
+    if book and (clips.codebook is None or clips.codebook.digest != book.digest):
+        raise ValueError(f"{data} has other tokens than the run of init_from. Give the recordings, with --retokenize.")
     return clips, as_prepared(config, clips.record["reading"], changes, data), settings
 
 

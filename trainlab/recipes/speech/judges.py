@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['SpeakerJudge', 'NearestClip', 'words_of', 'word_accuracy', 'Recogniser']
 
-# %% ../../../nbs/recipes/speech/13_judges.ipynb #a04446bc
+# %% ../../../nbs/recipes/speech/13_judges.ipynb #da516d31
 import re
+import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
@@ -54,12 +55,17 @@ class NearestClip:
             cost = distances + cost.minimum(before[:, 1:-1]).minimum(before[:, :-2])
         return self._texts[int(cost.gather(1, self._last).argmin())]
 
-# %% ../../../nbs/recipes/speech/13_judges.ipynb #57301991
+# %% ../../../nbs/recipes/speech/13_judges.ipynb #f6a9a38f
 _DIGITS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 
 
 def words_of(text: str) -> list[str]:
-    return [_DIGITS[int(word)] if re.fullmatch("[0-9]", word) else word for word in re.findall(r"[\w']+", text.lower())]
+    """Marks count as letters: in Indic scripts they are the vowels."""
+    kept = (
+        c if unicodedata.category(c)[0] in "LMN" or c == "'" else " "
+        for c in unicodedata.normalize("NFC", text.lower())
+    )
+    return [_DIGITS[int(word)] if re.fullmatch("[0-9]", word) else word for word in "".join(kept).split()]
 
 
 def word_accuracy(heard: Sequence[str], said: Sequence[str]) -> float:
@@ -73,16 +79,16 @@ def word_accuracy(heard: Sequence[str], said: Sequence[str]) -> float:
         right, total = right + max(0, len(truth) - row[-1]), total + len(truth)
     return right / max(1, total)
 
-# %% ../../../nbs/recipes/speech/13_judges.ipynb #b77b416a
+# %% ../../../nbs/recipes/speech/13_judges.ipynb #4b375232
 class Recogniser:
-    def __init__(self, name: str, choices: Sequence[str] = ()) -> None:
+    def __init__(self, name: str) -> None:
         self._free = from_pretrained("AutoConfig", name, "judge").is_encoder_decoder
         kind = "AutoModelForSpeechSeq2Seq" if self._free else "AutoModelForCTC"
-        self._model = from_pretrained(kind, name, "judge").to(default_device()).eval()
-        self._processor, self._choices = from_pretrained("AutoProcessor", name, "judge"), choices
+        self._model = from_pretrained(kind, name, "judge", dtype=torch.float32).to(default_device()).eval()
+        self._processor = from_pretrained("AutoProcessor", name, "judge")
 
     @torch.no_grad()
-    def __call__(self, wave: np.ndarray, rate: int) -> str:
+    def __call__(self, wave: np.ndarray, rate: int, choices: Sequence[str] = ()) -> str:
         prepare, tokenizer = self._processor.feature_extractor, self._processor.tokenizer
         wave = np.pad(resample(wave, rate, prepare.sampling_rate), prepare.sampling_rate // 10)
         inputs = prepare(wave, sampling_rate=prepare.sampling_rate, return_tensors="pt").to(self._model.device)
@@ -90,12 +96,12 @@ class Recogniser:
             most = min(200, 8 + 8 * len(wave) // prepare.sampling_rate)
             return tokenizer.decode(self._model.generate(**inputs, max_new_tokens=most)[0], skip_special_tokens=True)
         scores = self._model(**inputs).logits[0].float().log_softmax(dim=1).cpu()
-        if not self._choices:
+        if not choices:
             return tokenizer.decode(scores.argmax(dim=1))
         case = str.upper if "A" in tokenizer.get_vocab() else str.lower
-        spellings = [torch.tensor(tokenizer(case(text)).input_ids) for text in self._choices]
+        spellings = [torch.tensor(tokenizer(case(text)).input_ids) for text in choices]
         losses = [
             F.ctc_loss(scores, ids, torch.tensor(len(scores)), torch.tensor(len(ids)), tokenizer.pad_token_id, "sum")
             for ids in spellings
         ]
-        return self._choices[int(torch.stack(losses).argmin())]
+        return choices[int(torch.stack(losses).argmin())]

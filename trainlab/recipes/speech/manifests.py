@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Entry', 'parse_ids', 'Manifest', 'table_header', 'read_table', 'join_files']
 
-# %% ../../../nbs/recipes/speech/06_manifests.ipynb #258cad3b
+# %% ../../../nbs/recipes/speech/06_manifests.ipynb #5a1c8b2f
 import csv
 import json
 import mmap
@@ -21,8 +21,9 @@ import numpy as np
 
 from ...blocks.files import encoding_of, read_lines, split_named, undecodable
 from ...blocks.prepared import cached, stamp
+from .audio import SUFFIXES
 
-# %% ../../../nbs/recipes/speech/06_manifests.ipynb #9146ab6e
+# %% ../../../nbs/recipes/speech/06_manifests.ipynb #352be2b1
 @dataclass
 class Entry:
     place: str
@@ -33,6 +34,7 @@ class Entry:
     split: str | None = None
     references: list[str] = field(default_factory=list)
     problem: str = ""
+    shelf: int = 0  # which list it is from, where there are several
 
 
 def parse_ids(ids: str) -> np.ndarray:
@@ -103,7 +105,7 @@ def _parse_row(line: str, place: str) -> Entry:
         speaker = rest.pop()
     return Entry(place, parts[1].strip(), "|".join(rest[:-1]).strip(), rest[-1].strip(), speaker.strip())
 
-# %% ../../../nbs/recipes/speech/06_manifests.ipynb #b8c341e5
+# %% ../../../nbs/recipes/speech/06_manifests.ipynb #cc857bc9
 _COLUMNS = {
     "audio": ("path", "audio", "audio_path", "audio_filepath", "file", "file_name", "filename", "filepath", "wav"),
     "text": ("text", "transcript", "transcription", "sentence"),
@@ -115,6 +117,8 @@ _COLUMNS = {
 
 def table_header(line: str) -> tuple[str, dict[str, int]] | None:
     """The delimiter, and the column of each field that we know; None if this is no header."""
+    if any(suffix in line.lower() for suffix in SUFFIXES):
+        return None
     for delimiter in "\t,;|":
         names = [re.sub(r"[ -]", "_", name.strip(' "').lower()) for name in line.split(delimiter)]
         found = {key: names.index(n) for key, known in _COLUMNS.items() for n in reversed(known) if n in names}
@@ -127,8 +131,8 @@ def _records(path: Path, encoding: str | None, delimiter: str) -> Iterator[tuple
     lines = read_lines(path, encoding)
     if delimiter in "\t|":
         for number, line in lines:
-            cells = line.split(delimiter)
-            yield number, [c[1:-1].replace('""', '"') if re.fullmatch(r'"([^"]|"")*"', c) else c for c in cells]
+            cells = re.findall(f'(?:"((?:[^"]|"")*)"|([^{delimiter}]*))[{delimiter}]', line + delimiter)
+            yield number, [plain or quoted.replace('""', '"') for quoted, plain in cells]
         return
     reader = csv.reader((line + "\n" for _, line in lines), delimiter=delimiter, skipinitialspace=True, strict=True)
     number = 1
@@ -147,6 +151,9 @@ def read_table(path: Path, encoding: str | None, delimiter: str, columns: dict[s
     width = len(next(records)[1])
     for number, cells in records:
         entry = Entry(f"{path}, line {number}")
+        if delimiter == "|" and "text" in columns and len(cells) > width:  # as in a manifest, the text may hold it
+            text = slice(columns["text"], columns["text"] + len(cells) - width + 1)
+            cells[text] = ["|".join(cells[text])]
         if len(cells) < width or "".join(cells[width:]).strip():
             entry.problem = f"it has {len(cells)} fields and the header {width}. Quote any that holds {delimiter!r}"
         else:

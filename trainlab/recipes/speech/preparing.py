@@ -75,7 +75,7 @@ def assign_splits(splits: np.ndarray, hashes: np.ndarray) -> np.ndarray:
     give(0, "val")
     return splits
 
-# %% ../../../nbs/recipes/speech/10_preparing.ipynb #4c0353b2
+# %% ../../../nbs/recipes/speech/10_preparing.ipynb #ee3f38f9
 class Preparation:
     def __init__(self, source: Source, reading: Reading, codebook: Codebook | None) -> None:
         self.source, self.reading, self.codebook = source, reading, codebook
@@ -97,13 +97,13 @@ class Preparation:
             try:
                 if entry.problem:
                     raise ValueError(entry.problem)
-                raw = self.source.read(audio)
+                raw = self.source.read(audio, entry.shelf)
                 sound = tidy(raw, reading, may_trim=self.makes_tokens)
                 ids = None if extract else checked_ids(entry.ids, sound, reading.vocabulary or 10_000)
                 if fits := reading.min_seconds <= len(sound[0]) / sound[1] <= reading.max_seconds:
                     content = extract(*sound).numpy() if extract else ids
                     for audio in (name for name in entry.references if name not in references):
-                        mel = mel_of(tidy(self.source.read(audio), reading), reading)
+                        mel = mel_of(tidy(self.source.read(audio, entry.shelf), reading), reading)
                         references[audio] = len(self.columns["split"])
                         yield Entry("", audio, split="reference"), mel, np.empty(0), []
             except ValueError as error:
@@ -174,10 +174,12 @@ class Preparation:
 
     def _why_empty(self) -> str:
         if self.counts["left_out"]:
-            limits = f"--min-seconds {self.reading.min_seconds} and --max-seconds {self.reading.max_seconds}"
-            return f"No clip of {self.source.name} is between {limits}. Widen them."
+            return (
+                f"No clip of {self.source.name} lasts {self.reading.min_seconds:g} to {self.reading.max_seconds:g} "
+                "s. Cut long ones into sentences; for training, --min-seconds and --max-seconds set these limits."
+            )
         if self.problems:
-            return describe_problems(self.problems, self.source.name, "speech")
+            return describe_problems(self.problems, self.source.name)
         return f"{self.source.name} lists no clips. Add a row for each."
 
     def _tokenize(

@@ -80,7 +80,7 @@ def _flow_losses(recipe: Speech, items: Sequence[Item], shuffled: Sequence[Item]
         tally.add({name: flow_error(velocity, data, *draws) for name, velocity in fields.items()}, 0)
     return tally.means(Group(device), "")
 
-# %% ../../../nbs/recipes/speech/14_scoring.ipynb #8ca62faa
+# %% ../../../nbs/recipes/speech/14_scoring.ipynb #ee3c12be
 def _speakers(
     recipe: Speech, data: Examples, items: list[Item], training: np.ndarray, lookups: Lookups
 ) -> tuple[dict[str, float], dict[str, float]]:
@@ -105,7 +105,12 @@ def _speakers(
 
 
 def _words(
-    recipe: Speech, data: Examples, real: list[Tensor], made: list[Tensor], training: np.ndarray, judge: str | None
+    recipe: Speech,
+    data: Examples,
+    real: list[Tensor],
+    made: list[Tensor],
+    training: np.ndarray,
+    judge: Recogniser | None,
 ) -> tuple[dict[str, float], dict[str, float]]:
     said, taught = ([" ".join(words_of(data.clips.notes(n).text)) for n in clips] for clips in (data.numbers, training))
     choices = sorted(set(taught)) if all(said) and set(said) <= set(taught) and len(set(taught)) <= 100 else []
@@ -116,11 +121,10 @@ def _words(
             word_accuracy([*map(nearest, m)], said) for m in (made, real)
         )
     if judge:
-        recognise = Recogniser(judge, choices)
 
         def accuracy(mels: list[Tensor]) -> float:
             sounds = map(recipe.listen, tqdm(mels, "Recognising", leave=False, disable=None))
-            return word_accuracy([recognise(sound.data.numpy(), sound.rate) for sound in sounds], said)
+            return word_accuracy([judge(sound.data.numpy(), sound.rate, choices) for sound in sounds], said)
 
         scores["word_accuracy"], baseline["word_accuracy_real"] = accuracy(made), accuracy(real)
     return scores, baseline
@@ -130,7 +134,7 @@ def score(recipe: Speech, data: Examples, samples: int, judge: str | None) -> di
     clips, items = data.clips, [data[n] for n in range(len(data))]
     if judge and not any(clips.notes(clip).text for clip in data.numbers):
         raise ValueError(f"A judge needs transcripts, and these clips of {clips.source} have none. Leave out --judge.")
-    training = clips.split("train")
+    recogniser, training = Recogniser(judge) if judge else None, clips.split("train")
     training = training[:: 1 + len(training) // _MOST_TRAINING_CLIPS]
     lookups = Lookups(clips, training, recipe)
     shuffled = [
@@ -151,10 +155,13 @@ def score(recipe: Speech, data: Examples, samples: int, judge: str | None) -> di
         "token_mean": _l1([*map(lookups.by_token, items)], items),
         "shuffled_tokens": _l1([mels.mean(dim=0) for mels in draws(shuffled)], items),
     } | losses
+    if not len(training):
+        print(f"{clips.source} has no training split, so the lookups and judges that learn from one are left out.")
+        del baseline["speaker_mean"], baseline["token_mean"]
     real = [item["mel"] for item in items]
     for more, plain in (
         _speakers(recipe, data, items, training, lookups),
-        _words(recipe, data, real, single, training, judge),
+        _words(recipe, data, real, single, training, recogniser),
     ):
         scores, baseline = scores | more, baseline | plain
     return {name: float(v) for name, v in scores.items()} | {

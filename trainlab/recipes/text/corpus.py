@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['Rows', 'Corpus', 'open_corpus']
 
-# %% ../../../nbs/recipes/text/11_corpus.ipynb #18ed293e
+# %% ../../../nbs/recipes/text/11_corpus.ipynb #c09fde8c
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -68,7 +68,7 @@ def _encode(tokenizer: Tokenizer, batch: list[Piece]) -> list[np.ndarray]:
             "Remove it, or train with a tokeniser that covers all text, such as --tokenizer openai-community/gpt2."
         ) from None
 
-# %% ../../../nbs/recipes/text/11_corpus.ipynb #7713ed6a
+# %% ../../../nbs/recipes/text/11_corpus.ipynb #21c9b974
 def _hold_out(rows: Ragged, continues: np.ndarray, whole: range, share: float) -> tuple[range, range]:
     """`whole` cut in two, with `share` of its tokens and row ends in the second part."""
     if len(whole) < 2 or not share:
@@ -113,7 +113,7 @@ def _write(folder: Path, source: Source, reading: Reading, tokenizer: Tokenizer 
         cause = "is empty, or holds only blank lines. Give a file with text in it"
         if counts["examples"]:
             cause = f"has no training text of min_length={reading.min_length} to max_length={longest}. Widen them"
-        raise ValueError(describe_problems(problems, source.name, "text") if problems else f"{source.name} {cause}.")
+        raise ValueError(describe_problems(problems, source.name) if problems else f"{source.name} {cause}.")
     for name, share in (("test", reading.held_out), ("val", reading.held_out / 5)):
         if name not in splits:
             flags = np.frombuffer(continues, np.uint8)
@@ -128,11 +128,11 @@ def _write(folder: Path, source: Source, reading: Reading, tokenizer: Tokenizer 
 def _options(reading: Reading) -> dict[str, Any]:
     return {field.name: getattr(reading, field.name) for field in fields(Reading)}
 
-# %% ../../../nbs/recipes/text/11_corpus.ipynb #dae47c87
+# %% ../../../nbs/recipes/text/11_corpus.ipynb #625a607c
 class Rows:
     """Some rows of a corpus, as arrays of ids."""
 
-    def __init__(self, ragged: Ragged, numbers: range, source: str, fingerprint: str) -> None:
+    def __init__(self, ragged: Ragged, numbers: Sequence[int], source: str, fingerprint: str) -> None:
         self.ragged, self.numbers, self.source, self.fingerprint = ragged, numbers, source, fingerprint
 
     def __len__(self) -> int:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TextModel']
 
-# %% ../../../nbs/recipes/text/14_recipe.ipynb #88d8dd65
+# %% ../../../nbs/recipes/text/14_recipe.ipynb #1f0b4ec5
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...blocks.layers import too_big_for_previews
+from ...engine.directory import read_json, write_json
 from ...engine.previews import Preview, Text
 from ...engine.recipe import Loss, Recipe, progress
 from .config import Config
@@ -35,7 +36,7 @@ from .schedules import Name, Schedule, schedule, stratified
 from .tokenizers import Tokenizer, UnknownCharacter, load_tokenizer
 from .transformer import Cache, GapHead, Hidden, Transformer
 
-# %% ../../../nbs/recipes/text/14_recipe.ipynb #3167cf52
+# %% ../../../nbs/recipes/text/14_recipe.ipynb #219306c7
 class TextModel(Recipe):
     """Batches are dicts of `tokens` (B, S), padded on the right, and their `lengths`."""
 
@@ -53,14 +54,18 @@ class TextModel(Recipe):
         )
         if c.mode == "flex":
             self.gap_head = GapHead(c.width, c.condition, c.max_length, c.gap_head == "count")
-        self.register_buffer("length_counts", torch.zeros(c.max_length + 1, dtype=torch.int64))  # of the training rows
+        # Of the training rows. They belong to the data, so a run that starts from this one must not take them over.
+        self.register_buffer("length_counts", torch.zeros(c.max_length + 1, dtype=torch.int64), persistent=False)
 
     def save_assets(self, folder: Path) -> None:
         self.tokenizer.save(folder / "tokenizer")
+        write_json(folder / "lengths.json", self.length_counts.tolist())
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], assets: Path) -> Self:
-        return cls(Config(**config), load_tokenizer(assets / "tokenizer"))
+        made = cls(Config(**config), load_tokenizer(assets / "tokenizer"))
+        made.length_counts.copy_(torch.tensor(read_json(assets / "lengths.json")))
+        return made
 
     @property
     def alpha(self) -> Schedule:

@@ -41,7 +41,7 @@ class Source:
     stamp: str  # changes with the contents
     splits: dict[str, list[Reader]] = field(default_factory=dict)  # only "train" if the source names none
 
-# %% ../../../nbs/recipes/text/08_sources.ipynb #e221c807
+# %% ../../../nbs/recipes/text/08_sources.ipynb #d18af2d3
 def _lines(path: Path, encoding: str | None) -> Iterator[Piece]:
     return (Piece(line, f"{path}, line {n}") for n, line in read_lines(path, encoding, PIECE) if line.strip())
 
@@ -92,6 +92,9 @@ def _json_lines(path: Path, encoding: str | None, name: str, problems: list[Prob
             problems.append({"place": place, "reason": str(error)})
 
 
+_BINARY = (".docx", ".xlsx", ".epub", ".npy", ".npz", ".pt", ".pkl", ".bin", ".safetensors", ".pyc", ".db", ".webp")
+
+
 def _suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
@@ -103,7 +106,7 @@ def _file_reader(path: Path, whole: bool, encoding: str | None, name: str) -> Re
             return _json_lines(path, encoding, name, problems)
         if suffix in (".csv", ".tsv"):
             reason = "this is a table. Save its text as JSON Lines, or rename it to .txt to train on it as it is"
-        elif re.match(r"image|audio|video|application/(pdf|zip|x-tar|msword)", kind) or suffix in (".docx", ".xlsx"):
+        elif re.match(r"image|audio|video|application/(pdf|zip|x-tar|msword)", kind) or suffix in _BINARY:
             reason = "this is not a plain text file. Save its text as .txt, or move it away"
         else:
             return (_document if whole else _lines)(path, encoding)
@@ -115,13 +118,21 @@ def _file_reader(path: Path, whole: bool, encoding: str | None, name: str) -> Re
 
 def _open_files(path: Path, encoding: str | None, name: str) -> Source:
     files = files_below(path)
-    named = [split_named(re.split(r"[\W_\d]+", str(file.relative_to(path)))) for file in files]
-    if None in named or "train" not in named:
-        named = [None] * len(files)
+    named = {file: split_named(re.split(r"[\W_\d]+", str(file.relative_to(path)))) for file in files}
+    named = {
+        file: split
+        for file, split in named.items()
+        if split or not re.match("(?i)readme|licen[cs]e|copying", file.name)
+    }
+    by_split = "train" in named.values() and 2 * sum(map(bool, named.values())) > len(named)
     source = Source(str(path), "a folder" if path.is_dir() else "a file", stamp(files))
-    for file, split in zip(files, named, strict=True):
-        whole = path.is_dir() and (split is None or split_named(file.relative_to(path).parts[:-1]) is not None)
-        source.splits.setdefault(split or "train", []).append(_file_reader(file, whole, encoding, name))
+    for file, split in named.items() if by_split else dict.fromkeys(files, "train").items():
+        if split is None:
+            raise ValueError(
+                f"{file} lies among files that are named after splits. Name it after one too, or move it away."
+            )
+        whole = path.is_dir() and (not by_split or split_named(file.relative_to(path).parts[:-1]) is not None)
+        source.splits.setdefault(split, []).append(_file_reader(file, whole, encoding, name))
     return source
 
 # %% ../../../nbs/recipes/text/08_sources.ipynb #b98b5a7c
