@@ -790,6 +790,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                      'trainlab/recipes/image/encoder.py'),
                                                 'trainlab.recipes.image.encoder.Encoder.forward': ( 'recipes/image/encoder.html#encoder.forward',
                                                                                                     'trainlab/recipes/image/encoder.py'),
+                                                'trainlab.recipes.image.encoder.Encoder.tile': ( 'recipes/image/encoder.html#encoder.tile',
+                                                                                                 'trainlab/recipes/image/encoder.py'),
                                                 'trainlab.recipes.image.encoder.Tower': ( 'recipes/image/encoder.html#tower',
                                                                                           'trainlab/recipes/image/encoder.py'),
                                                 'trainlab.recipes.image.encoder.Tower.__init__': ( 'recipes/image/encoder.html#tower.__init__',

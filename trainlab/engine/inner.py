@@ -29,7 +29,7 @@ def rate_groups(model: nn.Module, lr: float, factors: Mapping[str, float]) -> li
         groups.setdefault(factors.get(home, 1.0), []).extend([parameter] * parameter.requires_grad)
     return [{"params": members, "lr": lr * factor} for factor, members in groups.items() if members]
 
-# %% ../../nbs/engine/28_inner.ipynb #6ce0019e
+# %% ../../nbs/engine/28_inner.ipynb #c7cab86a
 def private_copy(recipe: R) -> R:
     """A copy that shares the frozen helpers."""
     return copy.deepcopy(recipe, {id(helper): helper for helper in recipe.frozen_modules()})
@@ -49,7 +49,7 @@ def _in_full_precision(parameters: list[nn.Parameter]) -> Iterator[None]:
 
 def inner_steps(phases: Iterable[Phase], batches: Iterable[Any]) -> list[Loss]:
     """One update of each phase, which must name its loss, per batch. Returns the last batch's losses, detached."""
-    phases, losses = list(phases), []
+    phases, losses = list(phases), list[Loss]()
     owned = [[p for group in phase.optimizer.param_groups for p in group["params"]] for phase in phases]
     for step, batch in enumerate(batches, start=1):
         losses = []

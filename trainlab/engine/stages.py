@@ -17,7 +17,7 @@ from .experiment import Experiment
 from .run import Run
 from .shards import glimpse
 
-# %% ../../nbs/engine/29_stages.ipynb #b3e67c50
+# %% ../../nbs/engine/29_stages.ipynb #425041b2
 @dataclass
 class Stages:
     """`makers` build each stage's experiment from the run before it, or None for the first."""
@@ -38,7 +38,9 @@ class Stages:
         for (name, make), folder in zip(self.makers.items(), folders, strict=True):
             print(f"Stage {name}", flush=True)
             experiment = make(run)
-            start = {} if run is None else {"init_from": _start_of(folder, run, changes.get("allow_changes", False))}
+            start: dict[str, Any] = (
+                {} if run is None else {"init_from": _start_of(folder, run, changes.get("allow_changes", False))}
+            )
             share = max(1, (experiment.settings | changes).get("batch_size", 32) // changes.get("processes", 1))
             limit = {"micro_batch": min(share, changes["micro_batch"])} if changes.get("micro_batch") else {}
             run = experiment.fit(**changes | start | limit, out=folder)

@@ -14,7 +14,7 @@ from ...blocks.pretrained import model_source
 from ...engine.config import check_fields
 from ...engine.settings import real_number, whole_number
 
-# %% ../../../nbs/recipes/image/07_config.ipynb #682a9a66
+# %% ../../../nbs/recipes/image/07_config.ipynb #e6902263
 @dataclass
 class Reading:
     """How pairs become features and latents.
@@ -73,7 +73,7 @@ class Config(Reading):
     widths: of the two stages
     depths: their blocks, each an odd number
     heads: of the first stage
-    aligned: start with each place attending to the same place of the source
+    head_start: for small networks: let each place see the start, the indicator and its place in the source at once
     time_shift: of the logit of training times; below 0 favours early ones
     norm_rate: factor on lr for the norms, through which alone the time enters
     contrastive_weight: 0 leaves the tower out
@@ -105,7 +105,7 @@ class Config(Reading):
     widths: tuple[int, ...] = (1024, 512)
     depths: tuple[int, ...] = (65, 33)
     heads: int = 16
-    aligned: bool = False
+    head_start: bool = False
     time_shift: float = 0.0
     norm_rate: float = 1.0
     contrastive_weight: float = 1.0
@@ -152,7 +152,7 @@ class Config(Reading):
         if self.guidance != 1 and not self.null_rate:
             raise ValueError("guidance needs a model that was trained with null_rate above 0. Use guidance=1.")
 
-# %% ../../../nbs/recipes/image/07_config.ipynb #2f313103
+# %% ../../../nbs/recipes/image/07_config.ipynb #38b12784
 PRESETS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "demo": (
         dict(image_size=32, embedder="microsoft/resnet-18|random", embedder_size=64, embedder_layer=2, cache=True)
@@ -160,7 +160,7 @@ PRESETS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
         | dict(encoder_halvings=0, encoder_heads=4, encoder_hidden=128, dropout=0, tower_width=32, tower_layers=0)
         | dict(widths=(64, 32), depths=(3, 1), heads=4, betas=(0.9, 0.99), checkpointing=False)
         | dict(embedded_pairs=3000, contrastive_weight=0.3)
-        | dict(aligned=True, time_shift=-1, norm_rate=5, sample_steps=10, guidance=2),
+        | dict(head_start=True, time_shift=-1, norm_rate=5, sample_steps=10, guidance=2),
         dict(steps=2000, batch_size=32, lr=2e-3, warmup=100, schedule="cosine", clip=1.0, monitor="valid/frechet"),
     ),
     "paper": (

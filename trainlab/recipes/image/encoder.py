@@ -5,15 +5,16 @@
 # %% auto #0
 __all__ = ['Encoder', 'Tower']
 
-# %% ../../../nbs/recipes/image/00_encoder.ipynb #5656637d
+# %% ../../../nbs/recipes/image/00_encoder.ipynb #4e32e973
 from itertools import pairwise
 
+import torch
 from torch import Tensor, nn
 
 from ...blocks.layers import maybe_checkpoint
 from ...blocks.pretrained import need
 
-# %% ../../../nbs/recipes/image/00_encoder.ipynb #a36bdbdc
+# %% ../../../nbs/recipes/image/00_encoder.ipynb #c976704b
 class Encoder(nn.Module):
     def __init__(
         self,
@@ -41,6 +42,13 @@ class Encoder(nn.Module):
             nn.Sequential(layer(width >> n), nn.Linear(width >> n, width >> n + 1)) for n in range(halvings)
         )
         self.out = nn.Linear(tokens * (width >> halvings), 2 * latent)
+
+    @torch.no_grad()
+    def tile(self, channels: int, side: int) -> None:
+        """A head start: every 2×2 patch of the latent begins by saying the same, so each place can read it alone."""
+        for parameter in self.out.parameters():
+            grid = parameter.view(2 * channels, side // 2, 2, side // 2, 2, -1)
+            grid.copy_(grid[:, :1, :, :1].clone())
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """μ and log σ², each (B, latent), in float32."""

@@ -32,7 +32,7 @@ from .velocity import VelocityNetwork
 
 Batch = Mapping[str, Tensor]
 
-# %% ../../../nbs/recipes/image/11_recipe.ipynb #922e0358
+# %% ../../../nbs/recipes/image/11_recipe.ipynb #471b8406
 class FlowInOne(Recipe):
     """Batches are as `Decoded` or `Encoded` gives them. Without `frozen` parts it can train on the latter only."""
 
@@ -58,8 +58,10 @@ class FlowInOne(Recipe):
             checkpointing=c.checkpointing,
         )
         self.velocity = VelocityNetwork(channels, side, c.widths, c.depths, c.heads, c.checkpointing)
-        if c.aligned:
+        if c.head_start:
+            self.encoder.tile(channels, side)
             self.velocity.align()
+            self.velocity.loud_indicator = True
         if c.contrastive_weight:
             self.tower = Tower(c.image_size, channels * side**2, c.tower_width, c.tower_layers, c.checkpointing)
             self.contrast = nn.Parameter(torch.tensor(math.log(1 / 0.07)))

@@ -122,7 +122,7 @@ class Stage(nn.Module):
     def head(self, x: Tensor, t: Tensor) -> Tensor:
         return self.out(_as_grid(self.norm(x, t))).float()
 
-# %% ../../../nbs/recipes/image/01_velocity.ipynb #b51e6f5f
+# %% ../../../nbs/recipes/image/01_velocity.ipynb #ef324bcd
 class Velocities(NamedTuple):
     fine: Tensor
     coarse: Tensor
@@ -139,7 +139,7 @@ class VelocityNetwork(nn.Module):
         checkpointing: bool = False,
     ) -> None:
         super().__init__()
-        wide, narrow = widths
+        (wide, narrow), self.loud_indicator = widths, False
         blocks: list[nn.Module] = [TransformerBlock(wide, heads) for _ in range(depths[0])]
         self.coarse = Stage(Patches(channels, size, 2, wide), blocks, checkpointing)
         self.source, self.indicator = Patches(channels, size, 2, wide), nn.Parameter(torch.tensor([1.0, -1.0]))
@@ -164,6 +164,7 @@ class VelocityNetwork(nn.Module):
     def forward(self, z: Tensor, t: Tensor, source: Tensor, uses_source: Tensor, null: Tensor) -> Velocities:
         x, source = self.coarse.patches(z), self.source(source)
         lead = self.indicator[null.long(), None, None].expand(-1, 1, x.shape[2])
+        x = x + lead / 2 if self.loud_indicator else x
         x, source = (torch.cat([lead, sequence], dim=1) for sequence in (x, source))
         states = [state[:, 1:] for state in self.coarse.states(x, t, source, uses_source)]
         joined = F.pixel_shuffle(_as_grid(self.join(self.join_norm(torch.cat(states, dim=2), t))), 2).flatten(2).mT

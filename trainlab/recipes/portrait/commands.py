@@ -247,7 +247,7 @@ def evaluate(
     about = {"data": collection.source, "split": "unused frames" if personal else split, "people": len(people)}
     return scores | about | {"pairs": len(pairs), "stage": config.stage, "step": run.find(which), "ema": ema}
 
-# %% ../../../nbs/recipes/portrait/16_commands.ipynb #2a942fdf
+# %% ../../../nbs/recipes/portrait/16_commands.ipynb #a7c30d30
 def _at(place: object, read: Callable[[], T]) -> T:
     try:
         return read()
@@ -327,7 +327,7 @@ def sample(
     fps: frames a second; by default the driver's, or 25
     """
     recipe, folder = load_recipe(run, which, ema), absolute(out)
-    config, faceless = recipe.config, []
+    config, faceless = recipe.config, list[int]()
     if data is None:
         people = _collection_of(run, recipe, None).people
         data, person = source_of(run), person or config.person or people[-1].name

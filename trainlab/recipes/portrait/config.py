@@ -134,7 +134,7 @@ class Config(Architecture):
         if self.stage == "warp" and not (self.warp_weight or self.pixel_weight):
             raise ValueError("The warp stage has no loss. Give warp_weight or pixel_weight a value above 0.")
 
-# %% ../../../nbs/recipes/portrait/06_config.ipynb #6d2a1d2b
+# %% ../../../nbs/recipes/portrait/06_config.ipynb #e165fc47
 _PUBLISHED = dict(lr=2e-4, clip=0.3, batch_size=2, epochs=60, schedule="drop:45 epochs", save_every="1 epoch")
 _QUICK = dict(warmup=20, schedule="cosine", clip=1.0, batch_size=8)
 PRESETS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
@@ -147,7 +147,7 @@ PRESETS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
         | dict(adversarial_weight=0.1, matching_weight=0.1, inner_lr=1e-3, inner_clip=1, inner_steps=4, support=4),
         {
             "warp": (dict(warp_rate=1, warp_weight=0), _QUICK | dict(steps=600, lr=3e-3)),
-            "full": (dict(warp_weight=0), _QUICK | dict(steps=400, lr=2e-3)),
+            "full": (dict(warp_weight=0), _QUICK | dict(steps=300, lr=2e-3)),
             "meta": (dict(warp_weight=0, adversarial_weight=0), dict(steps=50, batch_size=2, micro_batch=1, lr=2e-4)),
             "adapt": (dict(warp_weight=0, adversarial_weight=0), dict(steps=20, batch_size=4, lr=1e-3, clip=1.0)),
         },

@@ -27,7 +27,7 @@ from .metrics import errors, previews_of
 from .objective import adversarial_term, critic_term, distance, perceive, pyramid, region_term
 from .refining import Discriminator
 
-# %% ../../../nbs/recipes/portrait/14_recipe.ipynb #e5d66c3e
+# %% ../../../nbs/recipes/portrait/14_recipe.ipynb #168d77f9
 def _shared() -> dict[str, Any]:
     place = progress()
     return {} if place is None else place.shared
@@ -91,7 +91,7 @@ class Portrait(Recipe):
 
     def terms(self, batch: Batch) -> dict[str, Tensor]:
         """Those terms whose weight is not zero, unweighted."""
-        c, real, terms = self.config, batch["picture"] / 255, {}
+        c, real, terms = self.config, batch["picture"] / 255, dict[str, Tensor]()
         _, warped, result = self.generator(batch, self.refines)
         _shared()["result"] = result.detach()
         made, truth = pyramid(result, c.scales), pyramid(real, c.scales)

@@ -5,7 +5,9 @@
 # %% auto #0
 __all__ = ['SYNTHETIC', 'drawn_face']
 
-# %% ../../../nbs/recipes/portrait/07_synthetic.ipynb #1856e1bb
+# %% ../../../nbs/recipes/portrait/07_synthetic.ipynb #86a9a222
+from typing import Any
+
 import numpy as np
 import PIL.Image
 import PIL.ImageDraw
@@ -14,7 +16,7 @@ from .landmarks import LOOPS, STROKES
 
 SYNTHETIC = "synthetic"
 
-# %% ../../../nbs/recipes/portrait/07_synthetic.ipynb #c80afdd4
+# %% ../../../nbs/recipes/portrait/07_synthetic.ipynb #43606e05
 def _landmarks(shape: np.ndarray, pose: np.ndarray) -> np.ndarray:
     """`shape` and `pose` are numbers from −1 to 1."""
     points, apart, turn = np.zeros((478, 2)), 0.12 + 0.015 * shape[0], 0.04 * pose[0]
@@ -49,7 +51,18 @@ def drawn_face(person: int, frame: int, size: int = 64) -> tuple[PIL.Image.Image
     shapes = {name: LOOPS[name] for name in LOOPS} | {
         s: STROKES[f"{s} brow"] + STROKES[f"under {s} brow"][::-1] for s in ("left", "right")
     }
-    colours = [skin, (190, 70, 80), (50, 10, 20), "white", "white", iris, iris, tuple(c - 40 for c in skin), hair, hair]
+    colours: list[Any] = [
+        skin,
+        (190, 70, 80),
+        (50, 10, 20),
+        "white",
+        "white",
+        iris,
+        iris,
+        tuple(c - 40 for c in skin),
+        hair,
+        hair,
+    ]
     for points, colour in zip(shapes.values(), colours, strict=True):
         PIL.ImageDraw.Draw(picture).polygon((landmarks[points] * 3 * size).ravel().tolist(), colour)
     return picture.reduce(3), landmarks
