@@ -54,6 +54,7 @@ def downloadable():
 @pytest.fixture
 def call(capfd):
     def call(*words, status=0):
+        capfd.readouterr()
         assert main([str(word) for word in words]) == status, capfd.readouterr().err
         printed, errors = capfd.readouterr()
         return errors if status else json.loads(printed) if "--json" in words else printed

@@ -54,9 +54,15 @@ def run_cell(page, number):
     return page.locator(".jp-CodeCell").nth(number).locator(".jp-OutputArea")
 
 
-def test_watching_stopping_and_interrupting_in_jupyterlab(tmp_path):
+def set_rate(output, text):
+    output.get_by_placeholder("lr").fill(text)
+    output.get_by_role("button", name="Set lr").click()
+
+
+def test_watching_steering_and_attaching_in_jupyterlab(tmp_path):
     launch = "tl.fit(Toy(), data, data, out='run', steps=10**7, batch_size=4, lr=1e-4, sample_every=500, {})"
     cells = [SETUP + RECIPE + "print('defined')", *map(launch.format, ["processes=2", "processes=1", "wait=False"])]
+    cells.append("import trainlab as tl\ntl.Run('run')")
     with jupyter_lab(notebook_of(tmp_path / "live.ipynb", cells)) as page:
         expect(run_cell(page, 0)).to_contain_text("defined")
 
@@ -67,12 +73,20 @@ def test_watching_stopping_and_interrupting_in_jupyterlab(tmp_path):
         expect(output).to_contain_text("left")
         expect(output).to_contain_text("<script>alert(1)</script> costs $1 or $2")
         expect(output.locator("audio")).to_have_count(1)
+        expect(output).to_contain_text("waiting for data")
+        set_rate(output, "3e-5")
+        expect(output).to_contain_text("train/lr 3e-05")
         output.get_by_role("button", name="Stop").click()
         expect(output).to_contain_text("stopped at step")
         expect(output.locator("img")).to_have_count(4)
         expect(output.locator(".jupyter-widgets")).to_have_count(0)
         run = tl.Run(tmp_path / "run")
         assert run.checkpoints[-1] == run.step and not processes_of(run.path)
+        (change,), rates = run.changes, run.history["train/lr"].dropna()
+        assert (
+            set(rates.loc[: change["step"]]) == {1e-4}
+            and rates.loc[change["step"] + 1 :].between(2.99e-5, 3.01e-5).all()
+        )
 
         output = run_cell(page, 2)
         expect(output).to_contain_text("training, step")
@@ -84,6 +98,15 @@ def test_watching_stopping_and_interrupting_in_jupyterlab(tmp_path):
             output = run_cell(page, 3)
             expect(output).to_contain_text("training, step")
             expect(page.locator(".jp-InputPrompt").nth(3)).to_have_text("[4]:")
+            page.get_by_role("button", name="Restart the kernel", exact=True).click()
+            page.get_by_role("dialog").get_by_role("button", name="Restart").click()
+            expect(page.locator(".jp-StatusBar-Widget")).to_contain_text("Restarting")
+            expect(page.locator(".jp-StatusBar-Widget")).to_contain_text("Idle")
+
+            output = run_cell(page, 4)
+            expect(page.locator(".jp-InputPrompt").nth(4)).to_have_text("[1]:")
+            expect(output).to_contain_text("training, step")
+            expect(output).to_contain_text("train/lr 3e-05")
             output.get_by_role("button", name="Stop").click()
             expect(output).to_contain_text("stopped at step")
         finally:

@@ -13,6 +13,7 @@ import trainlab as tl
 EXPERIMENTS = sorted((Path(__file__).parents[1] / "nbs" / "experiments").glob("*.ipynb"))
 PORTRAIT = json.loads(json.dumps(TINY))  # papermill takes lists, not tuples
 SMALL = {
+    "lab": dict(steps=60),
     "segmentation": dict(data="synthetic", steps=10, images_to_score=2),
     "text": dict(data="python-reference", steps=10, samples=4, rows_to_score=8),
     "speech": dict(data="synthetic", steps=4, clips_to_score=2),
@@ -70,9 +71,11 @@ def shown(cell, kind):
 def test_experiment(notebook, tmp_path):
     cells = execute(notebook, tmp_path, out="run", **SMALL[notebook.stem])
     runs = [tl.Run(record.parent) for record in tmp_path.rglob("run.json")]
-    assert {run.status for run in runs} == {"finished"} and 2 in [run.settings["processes"] for run in runs]
-    launch = next(cell for cell in cells if cell.source.count("processes=processes"))
-    assert len(shown(launch, "image/png")) >= 2
+    assert {run.status for run in runs} - {"stopped"} == {"finished"} and 2 in [
+        run.settings["processes"] for run in runs
+    ]
+    launch = next(cell for cell in cells if "processes=processes" in cell.source)
+    assert len(shown(launch, "image/png")) >= 2 or "wait=False" in launch.source
 
 
 def test_launching_from_a_used_kernel(tmp_path):

@@ -52,7 +52,7 @@ def test_the_export_check_notices_an_edit(tmp_path):
     assert problems == ["trainlab/engine/fit.py is not what the notebooks export"]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/training.md", "docs/extending.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/training.md", "docs/extending.md", "docs/lab.md"])
 def test_the_manuals_examples_run(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), flags=re.DOTALL)
     subprocess.run([sys.executable, "-c", "\n".join(blocks)], cwd=tmp_path, check=True)

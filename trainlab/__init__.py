@@ -30,6 +30,9 @@ if TYPE_CHECKING:
     from .engine.shards import Shards as Shards
     from .engine.shards import ShardWriter as ShardWriter
     from .engine.stages import Stages as Stages
+    from .lab.compare import compare as compare
+    from .lab.compare import grid as grid
+    from .lab.compare import runs as runs
 
 _MODULES = {
     "engine.data": ["ByLength"],
@@ -42,6 +45,7 @@ _MODULES = {
     "engine.run": ["Run", "RunFailed"],
     "engine.shards": ["Shards", "ShardWriter"],
     "engine.stages": ["Stages"],
+    "lab.compare": ["compare", "grid", "runs"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = sorted(_HOMES)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['USAGE', 'as_json', 'as_lines', 'main']
 
-# %% ../../nbs/cli/03_main.ipynb #f34945c1
+# %% ../../nbs/cli/03_main.ipynb #aab84056
 import json
 import os
 import re
@@ -26,10 +26,13 @@ Train generative models, on one CPU or many GPUs.
   trainlab prepare RECIPE --data PATH --out DIR  tokens and caches, made once
   trainlab eval RUN [--data PATH]                held-out metrics, beside trivial baselines
   trainlab sample RUN [--data PATH] --out DIR    new outputs as ordinary files
+  trainlab watch RUN                             follow a run from any terminal
+  trainlab report RUN [--out FILE]               one self-contained HTML file
 
 RECIPE is segmentation, text, speech, image, portrait, or module:function for your own. RUN is the --out of a training.
 Every verb takes --json and --config FILE. For all its options, add --help after RECIPE or RUN."""
 _VERBS = {"train": "train", "check": "check", "prepare": "prepare", "eval": "evaluate", "sample": "sample"}
+_VERBS |= {"watch": "watch", "report": "report"}
 
 # %% ../../nbs/cli/03_main.ipynb #bf20474d
 @contextmanager

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Averages']
 
-# %% ../../nbs/engine/08_averages.ipynb #95aceaec
+# %% ../../nbs/engine/08_averages.ipynb #e62dd62d
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -13,17 +13,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-# %% ../../nbs/engine/08_averages.ipynb #f166a8fb
+from .posthoc import LENGTHS, exponent, power_decay
+
+# %% ../../nbs/engine/08_averages.ipynb #181c8513
 def _widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))  # half precision would round each move to zero
 
 
 class Averages:
-    """One running average of a model's trainable parameters per decay rate."""
+    """An average of a model's trainable parameters per decay rate; with `powers`, also those of post-hoc EMA."""
 
-    def __init__(self, model: nn.Module, rates: Sequence[float]) -> None:
+    def __init__(self, model: nn.Module, rates: Sequence[float], powers: bool = False) -> None:
         self.parameters = {name: p.detach() for name, p in model.named_parameters() if p.requires_grad}
+        self._names = {
+            name: p.data_ptr() for name, p in model.named_parameters(remove_duplicate=False) if p.requires_grad
+        }
         self.values = {rate: [_widened(p).clone() for p in self.parameters.values()] for rate in rates}
+        self._exponents = {f"power{length}": exponent(length) for length in LENGTHS if powers}
+        self.powers = {name: [_widened(p).clone() for p in self.parameters.values()] for name in self._exponents}
 
     def update(self, warming_at: int | None = None) -> None:
         """Move each average towards the weights; with warm-up, given the step."""
@@ -31,8 +38,23 @@ class Averages:
         for rate, average in self.values.items():
             torch._foreach_lerp_(average, [_widened(p) for p in self.parameters.values()], 1 - min(rate, most))
 
-    def restore(self, rate: float, state: Mapping[str, Any]) -> None:
-        for name, value in zip(self.parameters, self.values[rate], strict=True):
+    def update_powers(self, step: int) -> None:
+        for name, gamma in self._exponents.items():
+            torch._foreach_lerp_(
+                self.powers[name], [_widened(p) for p in self.parameters.values()], 1 - power_decay(gamma, step)
+            )
+
+    def snapshot(self) -> dict[str, dict[str, Tensor]]:
+        """The power-function averages, each by every name of its parameters."""
+        places = {p.data_ptr(): n for n, p in enumerate(self.parameters.values())}
+        return {
+            key: {name: values[places[at]] for name, at in self._names.items()} for key, values in self.powers.items()
+        }
+
+    def restore(self, key: float | str, state: Mapping[str, Any]) -> None:
+        for name, value in zip(
+            self.parameters, self.powers[key] if isinstance(key, str) else self.values[key], strict=True
+        ):
             if name in state and state[name].shape == value.shape:
                 value.copy_(state[name])
 

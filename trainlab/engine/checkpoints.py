@@ -26,7 +26,7 @@ def badness(metrics: Mapping[str, float], monitor: str) -> float:
     value = metrics.get(monitored_name(monitor), math.nan)
     return math.inf if not math.isfinite(value) else -value if monitor.startswith("max:") else value
 
-# %% ../../nbs/engine/11_checkpoints.ipynb #0f531b42
+# %% ../../nbs/engine/11_checkpoints.ipynb #b7dace85
 @dataclass
 class Checkpoints:
     folder: Path
@@ -34,7 +34,9 @@ class Checkpoints:
     def steps(self) -> list[int]:
         return list(step_folders(self.folder))
 
-    def save(self, step: int, files: Mapping[str, Mapping[str, Any]], metrics: Mapping[str, float]) -> None:
+    def save(
+        self, step: int, files: Mapping[str, Mapping[str, Any]], metrics: Mapping[str, float], pinned: bool = False
+    ) -> None:
         aside = self.folder / f".step-{step}.partial"
         shutil.rmtree(aside, ignore_errors=True)
         aside.mkdir(parents=True)
@@ -42,7 +44,7 @@ class Checkpoints:
             save_state(state, aside / f"{name}.safetensors")
             sync(aside / f"{name}.safetensors")
         finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
-        write_json(aside / "state.json", {"step": step, "metrics": finite})
+        write_json(aside / "state.json", {"step": step, "metrics": finite, "pinned": pinned})
         sync(aside)
         aside.rename(self.folder / f"step-{step}")
         sync(self.folder)
@@ -60,10 +62,11 @@ class Checkpoints:
         return dict(sorted(scores.items(), key=lambda item: (item[1], -item[0])))
 
     def prune(self, keep: int, monitor: str) -> None:
-        """Keep the latest and the `keep` best."""
+        """Keep the latest, the `keep` best, and those that were asked for while training."""
         ranked = list(self.scores(monitor))
         for step in set(ranked[keep:]) - {max(ranked)}:
-            remove_folder(self.folder / f"step-{step}")
+            if not read_json(self.folder / f"step-{step}" / "state.json").get("pinned"):
+                remove_folder(self.folder / f"step-{step}")
 
     def find(self, which: str | int, monitor: str) -> int:
         """The step that `which` stands for: "last", "best" or a step."""

@@ -75,7 +75,7 @@ def _try_lock(descriptor: int, mode: int) -> bool:
         return False
     return True
 
-# %% ../../nbs/engine/09_directory.ipynb #4cca1d1e
+# %% ../../nbs/engine/09_directory.ipynb #5252e6b6
 class RunDirectory:
     """Paths and small files of one run."""
 
@@ -85,6 +85,11 @@ class RunDirectory:
         self.identity_file = self.path / "identity.json"
         self.progress_file = self.path / "progress.json"
         self.metrics_file = self.path / "metrics.jsonl"
+        self.gradients_file = self.path / "gradients.jsonl"
+        self.initial_file = self.path / "initial.safetensors"
+        self.requests = self.path / "requests"
+        self.snapshots = self.path / "snapshots"
+        self.trackers = self.path / "trackers"
         self.stop_file = self.path / "stop"
         self.checkpoints = self.path / "checkpoints"
         self.assets = self.path / "assets"
@@ -149,9 +154,9 @@ class RunDirectory:
 
     def clear(self) -> None:
         """Remove what training wrote, and leave what the user put beside it."""
-        for folder in (self.checkpoints, self.assets, self.media, self.logs):
+        for folder in (self.checkpoints, self.snapshots, self.assets, self.media, self.logs, self.trackers):
             remove_folder(folder)
-        for file in (self.metrics_file, self.progress_file, self.identity_file):
+        for file in (self.metrics_file, self.gradients_file, self.progress_file, self.identity_file, self.initial_file):
             file.unlink(missing_ok=True)
 
     def log(self, text: str, rank: int = 0) -> None:

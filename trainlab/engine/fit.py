@@ -5,20 +5,23 @@
 # %% auto #0
 __all__ = ['fit']
 
-# %% ../../nbs/engine/23_fit.ipynb #ff73ff48
+# %% ../../nbs/engine/23_fit.ipynb #f1e6389b
 import math
 import os
+import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from subprocess import Popen
+from types import SimpleNamespace
 
 import torch
 from torch import nn
 
 from .checkpoints import monitored_name
+from .copiers import await_copiers, start_copier
 from .data import Examples, check_data
 from .directory import RunDirectory
 from .launch import first_interrupt, kill, pack, spawn
@@ -33,7 +36,7 @@ from .settings import Settings, make_settings
 from .summary import summary
 from .weights import match
 
-# %% ../../nbs/engine/23_fit.ipynb #391cea0c
+# %% ../../nbs/engine/23_fit.ipynb #eb0ad460
 def _check_recipe(recipe: object) -> None:
     if isinstance(recipe, type):
         raise ValueError(f"recipe is the class {recipe.__name__}. Pass an instance: {recipe.__name__}().")
@@ -78,6 +81,7 @@ def _announce(job: Job, plan: Plan) -> None:
         f"{settings.batch_size} of {len(job.train):,} examples a step, into {job.directory.path}",
     ]
     begin(job, plan)
+    job.copiers = [start_copier(job.directory, tracker) for tracker in settings.trackers]
     print(*plan.messages, sep="\n", flush=True)
 
 
@@ -160,7 +164,7 @@ def _hand_back(job: Job, plan: Plan) -> Run:
     print(*plan.messages, sep="\n", flush=True)
     return _load_last(job)
 
-# %% ../../nbs/engine/23_fit.ipynb #23e6d1c6
+# %% ../../nbs/engine/23_fit.ipynb #2b22e6ce
 def fit(
     recipe: Recipe,
     train: Examples,
@@ -179,6 +183,7 @@ def fit(
     warmup: int = 0,
     ema: float | Sequence[float] = (),
     ema_warmup: bool = False,
+    ema_snapshots: int | str | None = None,
     precision: str = "fp32",
     log_every: int | str | None = None,
     valid_every: int | str | None = None,
@@ -187,6 +192,7 @@ def fit(
     keep: int = 3,
     monitor: str = "valid/loss",
     workers: int = 0,
+    trackers: Sequence[str] = (),
     wait: bool = True,
     init_from: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
@@ -207,6 +213,7 @@ def fit(
     warmup: steps over which the rate rises
     ema: decay rates of weight averages
     ema_warmup: start the averages with a low decay, so that they soon forget the initial weights
+    ema_snapshots: steps between snapshots from which an average of any length can be built afterwards
     precision: fp32, bf16 or fp16
     log_every: steps between rows of the history
     valid_every: steps between validations
@@ -215,6 +222,7 @@ def fit(
     keep: how many of the best checkpoints stay, beside the latest
     monitor: the metric that says which are best; start it with max: where more is better
     workers: data-loading processes for each training process
+    trackers: wandb or tensorboard, each with +gradients if wanted, and wandb with +checkpoints
     wait: block until training ends; otherwise return at once and train in the background
     init_from: a run or a weights file to start from, at step 0
     overwrite: delete the run in out and start again
@@ -236,9 +244,22 @@ def fit(
     given["init_from"] = None if init_from is None else os.path.normpath(init_from)
     job = Job(recipe, train, valid, make_settings(len(train), **given), RunDirectory(out))
     _check_devices(job)
+    try:
+        run = _run(job, group, wait, overwrite, allow_changes, micro_batch is not None)
+    finally:
+        if wait and not isinstance(sys.exception(), KeyboardInterrupt):
+            await_copiers(job.copiers)
+    run._experiment = SimpleNamespace(recipe=recipe, train=train, valid=valid, settings={"schedule": schedule})
+    return run
+
+
+def _run(
+    job: Job, group: Group | None, wait: bool, overwrite: bool, allow_changes: bool, micro_batch_given: bool
+) -> Run:
+    recipe = job.recipe
 
     def choose() -> Plan:
-        plan = decide(job, overwrite=overwrite, allow_changes=allow_changes, micro_batch_given=micro_batch is not None)
+        plan = decide(job, overwrite=overwrite, allow_changes=allow_changes, micro_batch_given=micro_batch_given)
         _check_devices(job)  # a resume may have brought its own micro_batch
         return plan
 

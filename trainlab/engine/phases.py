@@ -19,7 +19,7 @@ from .processes import Group
 from .recipe import Phase, Recipe
 from .settings import Settings, whole_number
 
-# %% ../../nbs/engine/15_phases.ipynb #d3d3404b
+# %% ../../nbs/engine/15_phases.ipynb #06e61c5c
 class _Gate(nn.Module):
     def __init__(self, parameters: list[nn.Parameter]) -> None:
         super().__init__()
@@ -83,6 +83,14 @@ class ActivePhase:
         if factor != 1:
             torch._foreach_mul_(gradients, factor)
         return norm
+
+    def histograms(self) -> dict[str, tuple[list[float], list[float]]]:
+        """The counts and edges of each parameter's gradient."""
+        given = (parameter for options in self.optimizer.param_groups for parameter in options["params"])
+        gradients = ((name, p.grad) for name, p in zip(self._names, given, strict=True) if p.grad is not None)
+        usable = ((name, g.float().cpu()) for name, g in gradients if not g.is_sparse and g.isfinite().all())
+        found = ((name, torch.histogram(gradient, 32)) for name, gradient in usable)
+        return {name: (counts.tolist(), edges.tolist()) for name, (counts, edges) in found}
 
     def state(self) -> dict[str, Any]:
         """State by parameter name, and only those options that the optimiser changed itself."""

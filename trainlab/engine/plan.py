@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Plan', 'decide', 'begin']
 
-# %% ../../nbs/engine/20_plan.ipynb #fb4397f4
+# %% ../../nbs/engine/20_plan.ipynb #863ac950
 import platform
 import subprocess
 import time
@@ -23,7 +23,8 @@ from .loop import Job
 from .recipe import Recipe
 from .run import Run
 from .settings import gives_all_work
-from .weights import match, read_weights_file
+from .steering import with_rate
+from .weights import match, own_state, read_weights_file, save_state
 
 # %% ../../nbs/engine/20_plan.ipynb #eee9d7ae
 @dataclass
@@ -97,7 +98,7 @@ def _initialise(job: Job, source: Path) -> str:
     job.recipe.load_state_dict(fitting, strict=False)
     return f"Took {len(fitting)} tensors from {source}." + (f" Unmatched:{listing}" if unmatched else "")
 
-# %% ../../nbs/engine/20_plan.ipynb #30fbbaa1
+# %% ../../nbs/engine/20_plan.ipynb #aacd1d7b
 def _git_commit() -> str | None:
     try:
         answer = subprocess.run(["git", "rev-parse", "HEAD"], capture_output=True, text=True, timeout=5, check=True)
@@ -118,6 +119,22 @@ def _save_assets(job: Job) -> None:
         aside.rename(job.directory.assets)
 
 
+def _steering(job: Job, plan: Plan, earlier: list[Any]) -> list[Any]:
+    """A new `lr` in the call overrules the rate that the run was steered to."""
+    return (
+        with_rate(earlier, job.start, job.settings.lr)
+        if earlier and any(c.what == "lr" for c in plan.changes)
+        else earlier
+    )
+
+
+def _save_initial(job: Job) -> None:
+    """So that the steps before the first checkpoint can be replayed, unless that would take much of the disk."""
+    state = own_state(job.recipe)
+    if sum(getattr(value, "nbytes", 0) for value in state.values()) <= 2**27:
+        save_state(state, job.directory.initial_file)
+
+
 def begin(job: Job, plan: Plan) -> None:
     """Make the directory ready for `job`. The caller holds its lock."""
     directory, cls = job.directory, type(job.recipe)
@@ -132,6 +149,12 @@ def begin(job: Job, plan: Plan) -> None:
         "data": source if isinstance(source := getattr(job.train, "source", None), str) else None,
         "settings": job.settings.record(),
         "changes": earlier.get("changes", []) + [{"step": job.start, **asdict(change)} for change in plan.changes],
+        "steering": _steering(job, plan, earlier.get("steering", [])),
+        "settings_by_start": [
+            *(entry for entry in earlier.get("settings_by_start", []) if entry["start"] < job.start),
+            {"start": job.start, "settings": job.settings.record()},
+        ],
+        "parent": earlier.get("parent"),
         "versions": {"trainlab": __version__, "python": platform.python_version()}
         | {name: version(name) for name in ("torch", "accelerate")},
         "git_commit": _git_commit(),
@@ -141,8 +164,11 @@ def begin(job: Job, plan: Plan) -> None:
         _save_assets(job)
     if plan.changes or not job.start:
         write_json(directory.identity_file, plan.identity)
-    leftovers = [folder for step, folder in step_folders(directory.media).items() if step > job.start]
-    for folder in [*leftovers, *directory.path.glob("*/.step-*.partial")]:
+    if not job.start:
+        _save_initial(job)
+    homes = (directory.media, directory.snapshots)
+    leftovers = [folder for home in homes for step, folder in step_folders(home).items() if step > job.start]
+    for folder in [*leftovers, directory.requests, *directory.path.glob("*/.step-*.partial")]:
         remove_folder(folder)
     for file in [directory.stop_file, *directory.logs.glob("error-*.json")]:
         file.unlink(missing_ok=True)

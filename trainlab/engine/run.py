@@ -5,24 +5,30 @@
 # %% auto #0
 __all__ = ['FAILED_NOTE', 'View', 'open_view', 'RunFailed', 'Run']
 
-# %% ../../nbs/engine/19_run.ipynb #cf57b4b7
+# %% ../../nbs/engine/19_run.ipynb #b98da5de
 import os
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from .checkpoints import Checkpoints
+from .copiers import check_trackers, start_copier
 from .directory import RunDirectory, step_folders
-from .history import HistoryReader
+from .history import Columns, HistoryReader
+from .posthoc import rebuild
 from .previews import SavedPreview, read_previews
 from .recipe import Recipe, progress
+from .settings import real_number
+from .steering import ask
 from .weights import match
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from trainlab.engine.replay import Replay
 
 # %% ../../nbs/engine/19_run.ipynb #1bb57199
 class View(Protocol):
@@ -37,7 +43,7 @@ def _views() -> Any:
 def open_view(run: "Run") -> View:
     return _views().watch(run)
 
-# %% ../../nbs/engine/19_run.ipynb #aa2479a8
+# %% ../../nbs/engine/19_run.ipynb #28c097c3
 FAILED_NOTE = "This ended the run"  # starts the note on an exception that came from training, not from its input
 
 
@@ -52,6 +58,7 @@ class Run:
         self._history = HistoryReader(self.directory.metrics_file)
         self._checkpoints = Checkpoints(self.directory.checkpoints)
         self._on_end: Callable[[], None] | None = None  # set by `fit` for a run that it left training
+        self._experiment: Any = None  # the recipe and data, where `fit` made this object
 
     @property
     def path(self) -> Path:
@@ -81,7 +88,8 @@ class Run:
     @property
     def step(self) -> int:
         """The last completed update."""
-        return max(self.directory.progress()["step"], next(reversed(self.rows()), 0), *self.checkpoints)
+        logged = (step for step, _ in self._history.latest().values())
+        return max(self.directory.progress()["step"], 0, *logged, *self.checkpoints)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -89,13 +97,27 @@ class Run:
 
     @property
     def changes(self) -> list[dict[str, Any]]:
-        """What changed at each resume: `step`, `what`, `old` and `new`."""
+        """What changed at a resume or by `set`: `step`, `what`, `old` and `new`."""
         return self.directory.record()["changes"]
 
     @property
     def checkpoints(self) -> list[int]:
         """The steps that `load` can give."""
         return self._checkpoints.steps()
+
+    @property
+    def parent(self) -> dict[str, Any] | None:
+        """The `path` and `step` that this run was forked from."""
+        return self.directory.record()["parent"]
+
+    @property
+    def latest(self) -> dict[str, float]:
+        """Each metric's most recent value."""
+        return {name: value for name, (_, value) in self._history.latest().items()}
+
+    def columns(self) -> Columns:
+        """Each metric's steps and values, as arrays."""
+        return self._history.columns()
 
     def rows(self) -> dict[int, dict[str, float]]:
         """The history as plain dictionaries, by step."""
@@ -106,8 +128,8 @@ class Run:
         """One row per logged step, one column per metric."""
         import pandas as pd
 
-        rows = self.rows()
-        return pd.DataFrame(list(rows.values()), index=pd.Index(list(rows), dtype="int64", name="step"), dtype=float)
+        table = pd.DataFrame({name: pd.Series(values, steps) for name, (steps, values) in self.columns().items()})
+        return table.set_axis(pd.Index(table.index, dtype="int64", name="step")).sort_index()
 
     @property
     def preview_steps(self) -> list[int]:
@@ -124,8 +146,14 @@ class Run:
         """The step of the checkpoint that "last", "best" or a step stands for."""
         return self._checkpoints.find(int(which) if str(which).isdecimal() else which, self.settings["monitor"])
 
-    def weights(self, which: str | int = "last", *, ema: float | None = None) -> dict[str, Any]:
-        """The saved `state_dict` of "last", "best" or a step; raw, or the average with decay rate `ema`."""
+    def weights(
+        self, which: str | int = "last", *, ema: float | None = None, ema_length: float | None = None
+    ) -> dict[str, Any]:
+        """The `state_dict` of "last", "best" or a step: raw, with decay rate `ema`, or rebuilt with `ema_length`."""
+        if ema_length is not None:
+            if ema is not None:
+                raise ValueError(f"ema={ema} and ema_length={ema_length} are two averages. Give one of them.")
+            return rebuild(self.directory.snapshots, step := self.find(which), ema_length, self.weights(step))
         while True:
             steps = self.checkpoints
             try:
@@ -138,9 +166,16 @@ class Run:
                     raise ValueError(f"This checkpoint has no average ema={ema}. The run keeps: {rates}.") from None
                 raise
 
-    def load(self, which: str | int = "last", *, ema: float | None = None, into: Recipe | None = None) -> Any:
+    def load(
+        self,
+        which: str | int = "last",
+        *,
+        ema: float | None = None,
+        ema_length: float | None = None,
+        into: Recipe | None = None,
+    ) -> Any:
         """The recipe with the chosen weights, in evaluation mode. A recipe of your own needs `into=MyRecipe()`."""
-        state = self.weights(which, ema=ema)
+        state = self.weights(which, ema=ema, ema_length=ema_length)
         recipe = self._rebuild() if into is None else into
         fitting, unmatched = match(recipe, state)
         if unmatched:
@@ -180,6 +215,63 @@ class Run:
             self._block(None)
         return self
 
+    def _ask(self, wait: bool, **request: Any) -> Self:
+        if not self.directory.is_live():
+            raise ValueError(f"{self.path} is not training ({self.status}). Resume it first, or use fork to change it.")
+        file = ask(self.directory, **request)
+        while wait and progress() is None and file.exists():
+            if not self.directory.is_live() and file.exists():
+                raise ValueError(f"{self.path} ended before it could do that ({self.status}). Resume it first.")
+            time.sleep(0.02)
+        return self
+
+    def set(self, *, lr: float, wait: bool = True) -> Self:
+        """Give a live run a new learning rate, which its schedule still multiplies. It holds on a resume too."""
+        if not self.settings["lr"]:
+            raise ValueError(f"{self.path} has lr=0, so its groups' rates cannot be scaled. Fork it with another lr.")
+        return self._ask(wait, lr=real_number("lr", lr, allow_low=True))
+
+    def save(self, wait: bool = True) -> Self:
+        """Have a live run write a checkpoint now, which is never pruned."""
+        return self._ask(wait, save=True)
+
+    def preview(self, wait: bool = True) -> Self:
+        """Have a live run draw its previews now."""
+        return self._ask(wait, preview=True)
+
+    def fork(self, out: str | os.PathLike[str], step: str | int = "last", **changes: Any) -> "Run":
+        """Train a new run on from a checkpoint. `changes` are arguments of `fit`, or a built-in recipe's config."""
+        from trainlab.engine.fork import fork
+
+        return fork(self, out, step, changes)
+
+    def replay(self, step: int, *, debug: bool = False, schedule: Any = None, **given: Any) -> "Replay":
+        """Make update `step` again, here. `given` may be `recipe` and `train`; `debug` raises at the first NaN."""
+        from trainlab.engine.replay import replay
+        from trainlab.engine.revival import revive
+
+        experiment = revive(self, **given)
+        experiment.settings |= {} if schedule is None else {"schedule": schedule}
+        return replay(self, step, experiment, debug)
+
+    def sweep_ema(
+        self,
+        metric: str | Callable[[Any], float] | None = None,
+        lengths: Sequence[float] = (0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.2, 0.25),
+        which: str | int = "last",
+        **given: Any,
+    ) -> "pd.Series":
+        """Plot and return a validation metric, or a function of the model, by the length of the average."""
+        return _views().sweep_lengths(self, metric, lengths, which, **given)
+
+    def sync(self, tracker: str) -> Self:
+        """Copy to a tracker whatever it does not have yet."""
+        copier = start_copier(self.directory, check_trackers(tracker)[0], follow=False)
+        copier.process.wait()
+        if trouble := copier.trouble():
+            raise RuntimeError(f"The tracker {trouble}.")
+        return self
+
     def _block(self, timeout: float | None) -> None:
         began = time.monotonic()
         while self.directory.is_live():
@@ -190,9 +282,9 @@ class Run:
         if on_end:
             on_end()
 
-    def show(self) -> None:
-        """The dashboard: live while the run trains, without blocking the notebook."""
-        _views().show(self)
+    def show(self, interactive: bool = False) -> None:
+        """The dashboard: live while the run trains, without blocking. `interactive` keeps the sliders after that."""
+        _views().show(self, interactive=interactive)
 
     def _ipython_display_(self) -> None:
         _views().show(self, unless_just_shown=True)

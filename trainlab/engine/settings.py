@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['FREE_TO_CHANGE', 'whole_number', 'real_number', 'gives_all_work', 'even_share', 'Settings', 'make_settings']
 
-# %% ../../nbs/engine/04_settings.ipynb #8de55fb2
+# %% ../../nbs/engine/04_settings.ipynb #3aef78f3
 import math
 import re
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import Any
 
+from .copiers import check_trackers
 from .schedules import Schedule, check_schedule
 
 # %% ../../nbs/engine/04_settings.ipynb #cad8795c
@@ -39,8 +40,17 @@ def even_share(batch_size: int, processes: int) -> int:
     size = math.ceil(batch_size / processes)
     return size if gives_all_work(batch_size, size, processes) else batch_size // processes
 
-# %% ../../nbs/engine/04_settings.ipynb #03f4232c
-FREE_TO_CHANGE = ("processes", "micro_batch", "workers", "log_every", "valid_every", "sample_every", "save_every")
+# %% ../../nbs/engine/04_settings.ipynb #f39fc43a
+FREE_TO_CHANGE = (
+    "processes",
+    "micro_batch",
+    "workers",
+    "log_every",
+    "valid_every",
+    "sample_every",
+    "save_every",
+    "trackers",
+)
 
 
 @dataclass
@@ -58,6 +68,7 @@ class Settings:
     warmup: int
     ema: tuple[float, ...]
     ema_warmup: bool
+    ema_snapshots: int | None
     precision: str
     log_every: int
     valid_every: int
@@ -66,12 +77,18 @@ class Settings:
     keep: int
     monitor: str
     workers: int
+    trackers: tuple[str, ...]
     init_from: str | None
 
     def record(self) -> dict[str, Any]:
         """The settings as JSON values."""
         values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return {**values, "ema": list(self.ema), "schedule": "function" if callable(self.schedule) else self.schedule}
+        return {
+            **values,
+            "ema": list(self.ema),
+            "trackers": list(self.trackers),
+            "schedule": "function" if callable(self.schedule) else self.schedule,
+        }
 
 
 def _total_steps(steps: Any, epochs: Any, examples: int, batch_size: int) -> int:
@@ -114,6 +131,9 @@ def make_settings(examples: int, **given: Any) -> Settings:
     given["micro_batch"] = _micro_batch(given["micro_batch"], given["batch_size"], given["processes"])
     for name in ("schedule", "log_every", "valid_every", "sample_every", "save_every"):
         given[name] = _in_steps(given[name], examples, given["batch_size"])
+    snapshots = _in_steps(given["ema_snapshots"], examples, given["batch_size"])
+    given["ema_snapshots"] = None if snapshots is None else whole_number("ema_snapshots", snapshots, 1)
+    given["trackers"] = check_trackers(given["trackers"])
     given["lr"] = real_number("lr", given["lr"], allow_low=True)
     given["clip"] = None if given["clip"] is None else real_number("clip", given["clip"])
     rates = given["ema"] if isinstance(given["ema"], list | tuple) else [] if given["ema"] is None else [given["ema"]]

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['PATIENCE', 'PREVIEW_EXAMPLES', 'Trainer']
 
-# %% ../../nbs/engine/16_trainer.ipynb #58cb78d3
+# %% ../../nbs/engine/16_trainer.ipynb #e2504368
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -23,13 +23,14 @@ from .recipe import Loss, Progress, Recipe, as_loss, at, begin_training, evaluat
 from .schedules import rate_factor
 from .seeds import seed_all
 from .settings import Settings
+from .steering import steered_rate
 from .tally import Tally
 from .weights import own_state
 
 PATIENCE = 30  # non-finite updates in a row that end a run; enough for fp16 to find its loss scale
 PREVIEW_EXAMPLES = 8
 
-# %% ../../nbs/engine/16_trainer.ipynb #599896bf
+# %% ../../nbs/engine/16_trainer.ipynb #fdf423be
 class Trainer:
     def __init__(self, recipe: Recipe, settings: Settings, group: Group) -> None:
         if group.size > 1 and group.device.type == "cuda":
@@ -41,7 +42,10 @@ class Trainer:
         for value in saved.values():
             group.copy_from_first([value] if isinstance(value, Tensor) else [])
         self.phases = activate_phases(recipe, settings, group)
-        self.averages = Averages(recipe, settings.ema)
+        self.averages = Averages(recipe, settings.ema, powers=bool(settings.ema_snapshots))
+        self.steering: Sequence[Mapping[str, Any]] = []
+        self.histograms: dict[str, Any] | None = None  # set to a dict, the next step fills it
+        self._built_with = settings.lr
 
     def step(self, step: int, microbatches: list[tuple[Part, Any]], report: bool) -> dict[str, float]:
         """Make update `step` from this rank's microbatches. Returns its metrics if `report` is set."""
@@ -71,7 +75,9 @@ class Trainer:
 
                 total, weight, noted = group.sum(total, weight, len(notes))
                 norm = phase.finish_gradients(settings.batch_size / weight if weight else 0.0)
-                lr = phase.set_rate(rate_factor(settings.schedule, step, settings.steps, settings.warmup))
+                lr = phase.set_rate(self._rate_factor(step))
+                if self.histograms is not None:
+                    self.histograms |= phase.histograms()
                 seed_all(settings.seed, "update", turn, step)
                 if self._is_sound(phase, step, total + norm) and weight:
                     phase.optimizer.step()
@@ -86,8 +92,17 @@ class Trainer:
             notes = sorted(sum(group.gather(notes), []), key=lambda note: note[:2]) if noted else []
             with torch.no_grad(), at(Progress(step, settings.steps, 0, settings.batch_size)):
                 self.recipe.after_step([to_device(note, group.device) for *_, note in notes])
+        self.averages.update_powers(step)
         group.copy_from_first(map(self.recipe.get_buffer, self._buffer_names))
         return metrics
+
+    def _rate_factor(self, step: int) -> float:
+        settings = self.settings
+        lr, factor = (
+            steered_rate(self.steering, step, settings.lr),
+            rate_factor(settings.schedule, step, settings.steps, settings.warmup),
+        )
+        return factor if lr == self._built_with else factor * lr / self._built_with
 
     def _forward_backward(self, phase: ActivePhase, batch: Any, examples: int, place: Progress) -> tuple[Loss, float]:
         results = []

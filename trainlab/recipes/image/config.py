@@ -152,7 +152,7 @@ class Config(Reading):
         if self.guidance != 1 and not self.null_rate:
             raise ValueError("guidance needs a model that was trained with null_rate above 0. Use guidance=1.")
 
-# %% ../../../nbs/recipes/image/07_config.ipynb #38b12784
+# %% ../../../nbs/recipes/image/07_config.ipynb #b1cacb71
 PRESETS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "demo": (
         dict(image_size=32, embedder="microsoft/resnet-18|random", embedder_size=64, embedder_layer=2, cache=True)
@@ -160,8 +160,8 @@ PRESETS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
         | dict(encoder_halvings=0, encoder_heads=4, encoder_hidden=128, dropout=0, tower_width=32, tower_layers=0)
         | dict(widths=(64, 32), depths=(3, 1), heads=4, betas=(0.9, 0.99), checkpointing=False)
         | dict(embedded_pairs=3000, contrastive_weight=0.3)
-        | dict(head_start=True, time_shift=-1, norm_rate=5, sample_steps=10, guidance=2),
-        dict(steps=2000, batch_size=32, lr=2e-3, warmup=100, schedule="cosine", clip=1.0, monitor="valid/frechet"),
+        | dict(head_start=True, time_shift=-1, norm_rate=5, sample_steps=10, guidance=1.5),
+        dict(steps=1800, batch_size=32, lr=2e-3, warmup=100, schedule="cosine", clip=1.0, monitor="valid/frechet"),
     ),
     "paper": (
         {},

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SYNTHETIC', 'Facts', 'Collection', 'read_collection', 'prepare_image', 'MaskExamples', 'digest_of']
 
-# %% ../../../nbs/recipes/segmentation/10_data.ipynb #efffa211
+# %% ../../../nbs/recipes/segmentation/10_data.ipynb #5ca80912
 import hashlib
 import os
 from collections import Counter
@@ -19,13 +19,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
+from ...blocks.files import absolute
 from .cases import Case, Unusable, assign_splits
 from .layouts import Listing, list_cases
 from .synthetic import synthetic_cases
 
 SYNTHETIC = "synthetic"
 
-# %% ../../../nbs/recipes/segmentation/10_data.ipynb #8a008eed
+# %% ../../../nbs/recipes/segmentation/10_data.ipynb #adfbce7b
 @dataclass
 class Facts:
     """What one reading of a case showed."""
@@ -79,7 +80,7 @@ class Collection:
 
 def read_collection(data: str | os.PathLike[str] | None, uneven_readers: bool = False) -> Collection:
     """Find, split and read the cases at `data`; without it, the synthetic ones."""
-    path = None if data is None else Path(os.path.abspath(Path(data).expanduser()))
+    path = None if data is None or (data == SYNTHETIC and not Path(data).exists()) else absolute(data)
     listing = list_cases(path, uneven_readers) if path else Listing("synthetic lesions and readers", synthetic_cases())
     if listing is None:
         raise ValueError(
