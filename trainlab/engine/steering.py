@@ -15,7 +15,7 @@ from typing import Any
 
 from .directory import RunDirectory, read_json, write_json
 
-# %% ../../nbs/engine/30_steering.ipynb #aa8a208a
+# %% ../../nbs/engine/30_steering.ipynb #9372f819
 def ask(directory: RunDirectory, **request: Any) -> Path:
     directory.requests.mkdir(exist_ok=True)
     write_json(file := directory.requests / f"{time.time_ns()}-{os.getpid()}.json", request, durable=False)
@@ -24,7 +24,7 @@ def ask(directory: RunDirectory, **request: Any) -> Path:
 
 def waiting(directory: RunDirectory) -> dict[Path, dict[str, Any]]:
     """The requests that have not been answered, oldest first."""
-    found = {}
+    found: dict[Path, dict[str, Any]] = {}
     with suppress(FileNotFoundError):
         for name in sorted(name for name in os.listdir(directory.requests) if not name.startswith(".")):
             found[directory.requests / name] = {}

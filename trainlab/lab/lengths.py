@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['sweep_lengths']
 
-# %% ../../nbs/lab/09_lengths.ipynb #ddfad54c
+# %% ../../nbs/lab/09_lengths.ipynb #5f8569e2
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,7 +22,7 @@ from ..engine.trainer import Trainer
 from .busy import kernel_shell
 from .curves import draw_sweep
 
-# %% ../../nbs/lab/09_lengths.ipynb #06e2af83
+# %% ../../nbs/lab/09_lengths.ipynb #358333d4
 def sweep_lengths(
     run: Run, metric: str | Callable[[Any], float] | None, lengths: Sequence[float], which: str | int, **given: Any
 ) -> pd.Series:
@@ -34,9 +35,8 @@ def sweep_lengths(
     valid: Any = experiment.valid
     name = getattr(metric, "__name__", "metric") if callable(metric) else monitored_name(metric or "valid/loss")
     with borrowed_generators():
-        trainer = Trainer(
-            experiment.recipe, Settings(**run.settings | {"ema": (), "ema_snapshots": None}), Group(default_device())
-        )
+        settings = dataclasses.replace(Settings(**run.settings), ema=(), ema_snapshots=None)
+        trainer = Trainer(experiment.recipe, settings, Group(default_device()))
         for length in (0, *lengths):
             model = run.load(step, ema_length=length or None, into=experiment.recipe)
             seed_all(run.settings["seed"], "lengths")

@@ -27,7 +27,7 @@ from ..engine.previews import SavedPreview
 from ..engine.run import Run
 from .compare import settings_of
 
-# %% ../../nbs/lab/08_trackers.ipynb #265a7e55
+# %% ../../nbs/lab/08_trackers.ipynb #51f94883
 class WandB:
     def __init__(self, run: Run, folder: Path, identifier: str) -> None:
         import wandb
@@ -51,7 +51,7 @@ class WandB:
     def preview(self, step: int, preview: SavedPreview) -> None:
         path, caption = str(preview.path), preview.caption or None
         if preview.path.suffix == ".txt":
-            value = self.wandb.Table(["text"], [[preview.path.read_text(encoding="utf-8")]])
+            value: Any = self.wandb.Table(["text"], [[preview.path.read_text(encoding="utf-8")]])
         elif preview.path.suffix == ".gif":
             value = self.wandb.Video(path, caption=caption, format="gif")
         else:
@@ -128,7 +128,7 @@ class TensorBoard:
     def close(self, failed: bool) -> None:
         self.writer.close()
 
-# %% ../../nbs/lab/08_trackers.ipynb #35e9b13c
+# %% ../../nbs/lab/08_trackers.ipynb #2a0757a2
 def _new_lines(path: Path, cursor: dict[str, Any]) -> Iterator[dict[str, Any]]:
     if not path.exists():
         return
@@ -174,7 +174,7 @@ def copy_run(run: Run, spec: str, follow: bool) -> None:
         fcntl.flock(lock, fcntl.LOCK_EX)
         cursor = read_json(state) if state.exists() else {"id": os.urandom(6).hex()}
         write_json(state, cursor)
-        tracker = {"wandb": WandB, "tensorboard": TensorBoard}[name](run, folder, cursor["id"])
+        tracker: Any = {"wandb": WandB, "tensorboard": TensorBoard}[name](run, folder, cursor["id"])
         while True:
             live = follow and run.directory.is_live()
             if not state.exists() or read_json(state)["id"] != cursor["id"]:
