@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 
 import pandas as pd
 import pytest
@@ -88,6 +89,21 @@ def test_a_fork_with_changes_in_another_kernel(parent, tmp_path):
     assert not (tmp_path / "b").exists() and tl.runs(tmp_path)["parent"].tolist() == [str(parent.path)]
 
 
+def test_a_fork_outlives_changes_to_its_parent_and_a_bad_call_deletes_nothing(tmp_path):
+    tl.fit(Denoiser(), Points(), out=tmp_path / "parent", steps=4, save_every=2, lr=0.1)
+    run = tl.fit(Denoiser(), Points(), out=tmp_path / "parent", steps=6, save_every=2, lr=0.5, allow_changes=True)
+    child = run.fork(tmp_path / "child", 2)
+    assert set(child.history["train/lr"]) == {0.1} and not child.changes
+
+    before = snapshot(child.path)
+    for changes, named in [(dict(step=2, lr=-1), "lr=-1"), (dict(lr=0.3), "nothing to train")]:
+        with pytest.raises(ValueError, match=named):
+            run.fork(child.path, overwrite=True, **changes)
+    assert snapshot(child.path) == before
+    shutil.rmtree(run.path / "checkpoints" / "step-2")
+    assert run.fork(child.path, 2, steps=7).step == 7 and run.fork(child.path, steps=8).step == 8
+
+
 def test_a_built_in_recipe_is_forked_and_replayed_from_its_folder_alone(tmp_path):
     sizes = dict(width=16, blocks=1, heads=2, condition=8, sample_steps=2, valid_rows=4)
     experiment(**sizes).fit(out=tmp_path / "run", steps=4, batch_size=4, save_every=2)
@@ -140,9 +156,14 @@ class Tracked(Denoiser):
 
 
 def test_an_average_built_afterwards_equals_one_tracked_directly(tmp_path):
-    run = tl.fit(Tracked(), Points(), Points(9), out=tmp_path, steps=300, lr=0.02, ema_snapshots=15)
+    run = tl.fit(
+        Tracked(), Points(), Points(9), out=tmp_path, steps=300, lr=0.02, ema_snapshots=16, save_every=250, keep=99
+    )
     raw, rebuilt = run.weights(), run.load(ema_length=0.17, into=Tracked())
     assert (rebuilt.net[0].weight - raw["direct"]).norm() < 0.01 * (raw["net.0.weight"] - raw["direct"]).norm()
+
+    between = run.weights(250, ema_length=0.17)
+    assert (between["net.0.weight"] - between["direct"]).norm() < 0.01 * (raw["direct"] - between["direct"]).norm()
 
     assert run.sweep_ema(lengths=[0.05, 0.17])[0] == run.latest["valid/loss"]
     distances = run.sweep_ema(lambda model: (model.net[0].weight - model.direct).norm().item(), [0.1, 0.17, 0.25])
@@ -150,7 +171,7 @@ def test_an_average_built_afterwards_equals_one_tracked_directly(tmp_path):
 
 
 def test_the_dashboard_reads_only_what_is_new(parent, tmp_path, monkeypatch):
-    run = parent.fork(tmp_path / "run", 12)
+    run = tl.Run(shutil.copytree(parent.path, tmp_path / "run"))
     dashboard = Dashboard(run, live=False)
     dashboard.refresh()
     before, parsed, loads = dashboard.curves.value, [], json.loads

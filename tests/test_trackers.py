@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import struct
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from wandb.proto.wandb_internal_pb2 import Record
 
 import trainlab as tl
 from trainlab.engine import copiers
+from trainlab.lab import trackers
 
 
 class Showy(Denoiser):
@@ -51,7 +53,7 @@ def test_both_trackers_follow_a_run_and_catch_up_afterwards(tmp_path):
     losses = run.history["train/loss"].to_dict()
 
     board = EventAccumulator(
-        str(tmp_path / "trackers" / "tensorboard"), {"scalars": 0, "images": 0, "audio": 0}
+        str(tmp_path / "trackers" / "tensorboard"), {"images": 0, "audio": 0, "histograms": 0}
     ).Reload()
     assert {event.step: event.value for event in board.Scalars("train/loss")} == pytest.approx(losses)
     assert board.Images("previews/picture")[-1].encoded_image_string == run.previews()[0].path.read_bytes()
@@ -70,6 +72,15 @@ def test_both_trackers_follow_a_run_and_catch_up_afterwards(tmp_path):
     assert len(starts) >= 2 and len(set(starts)) == 1
     assert any(item.key == "batch_size" for record in records for item in record.config.update)
     assert any(entry.path == "weights.safetensors" for record in records for entry in record.artifact.manifest.contents)
+
+
+def test_sync_sends_everything_to_a_new_destination(tmp_path, monkeypatch):
+    run, client = tl.fit(Denoiser(), Points(), out=tmp_path, steps=3), mock.Mock()
+    monkeypatch.setattr(trackers, "WandB", lambda *_: client)
+    for project, rows in [("first", 3), ("first", 3), ("second", 6)]:
+        monkeypatch.setenv("WANDB_PROJECT", project)
+        trackers.copy_run(run, "wandb", follow=False)
+        assert client.scalars.call_count == rows
 
 
 def test_a_tracker_that_fails_or_stalls_never_stops_training(tmp_path, monkeypatch):

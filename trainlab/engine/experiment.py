@@ -14,7 +14,7 @@ from .fit import fit
 from .recipe import Recipe
 from .run import Run
 
-# %% ../../nbs/engine/24_experiment.ipynb #cc639177
+# %% ../../nbs/engine/24_experiment.ipynb #ef2fed36
 @dataclass
 class Experiment:
     recipe: Recipe
@@ -23,7 +23,11 @@ class Experiment:
     settings: dict[str, Any] = field(default_factory=dict)  # arguments of `fit`
 
     def fit(self, **changes: Any) -> Run:
-        """`tl.fit` with these settings, overridden by `changes`. Giving `steps` or `epochs` replaces either."""
+        """`tl.fit` with these settings, overridden by `changes`."""
+        return fit(self.recipe, self.train, self.valid, **self.arguments(**changes))
+
+    def arguments(self, **changes: Any) -> dict[str, Any]:
+        """The settings under `changes`. Giving `steps` or `epochs` replaces either."""
         settings = dict(self.settings)
         if changes.get("steps") is not None or changes.get("epochs") is not None:
             settings |= {"steps": None, "epochs": None}
@@ -32,4 +36,4 @@ class Experiment:
             batch_size = settings["batch_size"] = processes  # a preset's batch must not rule out a machine
         if (settings.get("micro_batch") or 0) * processes > batch_size:
             settings["micro_batch"] = None  # it was a limit for a larger batch
-        return fit(self.recipe, self.train, self.valid, **settings | changes)
+        return settings | changes

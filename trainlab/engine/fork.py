@@ -5,28 +5,32 @@
 # %% auto #0
 __all__ = ['fork']
 
-# %% ../../nbs/engine/33_fork.ipynb #a5c5d015
+# %% ../../nbs/engine/33_fork.ipynb #7218c44a
 import inspect
 import os
 import shutil
 from typing import Any
 
 from .config import nearest
-from .directory import RunDirectory, remove_folder, step_folders, write_json
-from .fit import fit
+from .directory import RunDirectory, read_json, step_folders, write_json
+from .fit import checked_job, fit
 from .history import append_row, append_start
-from .revival import config_fields, revive
+from .revival import config_fields, revive, settings_at
 from .run import Run
 from .steering import with_rate
 
-# %% ../../nbs/engine/33_fork.ipynb #dc00ca3b
-def _branch(parent: Run, step: int, child: RunDirectory) -> None:
+# %% ../../nbs/engine/33_fork.ipynb #56f79d31
+def _branch(parent: Run, step: int, child: RunDirectory, lr: float | None) -> None:
     source, record = parent.directory, parent.directory.record()
     record["changes"] = [change for change in record["changes"] if change["step"] < step]
     record["steering"] = [entry for entry in record["steering"] if entry["step"] < step]
+    if lr is not None and record["steering"]:
+        record["steering"] = with_rate(record["steering"], step, lr)
     record |= {"status": "stopped", "error": None, "parent": {"path": str(parent.path), "step": step}}
     write_json(child.record_file, record)
-    shutil.copy(source.identity_file, child.identity_file)
+    identity, then = read_json(source.identity_file), settings_at(parent, step).record()
+    identity["facts"] |= {name: repr(value) for name, value in then.items() if name in identity["facts"]}
+    write_json(child.identity_file, identity)
     append_start(child.metrics_file, 0)
     for logged, row in parent.rows().items():
         if logged <= step:
@@ -38,35 +42,47 @@ def _branch(parent: Run, step: int, child: RunDirectory) -> None:
     os.rename(aside, child.checkpoints / f"step-{step}")  # last, so that a fork that was cut short has no checkpoint
 
 
+def _begun_at(child: RunDirectory, parent: Run, which: str | int) -> int | None:
+    """Where an earlier call forked `child`; the parent may have moved on since, or pruned that checkpoint."""
+    if not (child.record_file.exists() and step_folders(child.checkpoints)):
+        return None
+    origin = child.record().get("parent") or {}
+    if origin.get("path") != str(parent.path) or str(which) not in ("last", "best", str(origin["step"])):
+        raise ValueError(
+            f"out={child.path} holds another run. Choose another out, or pass overwrite=True to delete it."
+        )
+    return origin["step"]
+
+
 def fork(parent: Run, out: str | os.PathLike[str], which: str | int, changes: dict[str, Any]) -> Run:
     own, arguments = config_fields(parent) | {"recipe", "train", "valid"}, inspect.signature(fit).parameters
     for name in changes.keys() - own - arguments.keys():
         raise ValueError(f"{name} is not a setting of this run. {nearest(name, [*arguments, *own])}")
-    child, step, overwrite = RunDirectory(out), parent.find(which), changes.get("overwrite", False)
-    if child.path.resolve() == parent.path.resolve():
+    if (child := RunDirectory(out)).path.resolve() == parent.path.resolve():
         raise ValueError(f"out={child.path} is the parent itself. Give the fork a folder of its own.")
+    begun = None if changes.get("overwrite") else _begun_at(child, parent, which)
+    step = begun or parent.find(which)
     experiment = revive(parent, **{name: value for name, value in changes.items() if name in own})
-    experiment.settings = parent.settings | experiment.settings
     given = {name: value for name, value in changes.items() if name not in own and name != "overwrite"}
-    experiment.settings["micro_batch"] = (
-        None if given.keys() & {"batch_size", "processes"} else parent.settings["micro_batch"]
-    )
+    inherited = vars(settings_at(parent, step)) | {"steps": parent.settings["steps"]}
+    experiment.settings = inherited | experiment.settings
+    if given.keys() & {"batch_size", "processes"}:
+        experiment.settings["micro_batch"] = None
 
-    existed, lock = child.path.exists(), child.lock()
-    try:
-        begun = child.record_file.exists() and bool(step_folders(child.checkpoints)) and not overwrite
-        if begun and child.record().get("parent") != {"path": str(parent.path), "step": step}:
-            raise ValueError(f"out={child.path} holds another run. Choose another out, or pass overwrite=True.")
-        if not begun:
+    # Every check comes before anything is written or deleted.
+    asked = experiment.arguments(**given)
+    if asked["schedule"] == "function":
+        raise ValueError(f"{parent.path} had a function as its schedule. Pass it as schedule=.")
+    job = checked_job(experiment.recipe, experiment.train, experiment.valid, out, asked)
+    if job.settings.steps <= step:
+        raise ValueError(
+            f"A fork at step {step} of {job.settings.steps} has nothing to train. Raise steps, or give an earlier step."
+        )
+    if not begun:
+        lock = child.lock()
+        try:
             child.clear()
-            _branch(parent, step, child)
-            if "lr" in given and child.record()["steering"]:
-                child.update_record(steering=with_rate(child.record()["steering"], step, given["lr"]))
-    finally:
-        lock.release()
-    try:
-        return experiment.fit(**{"allow_changes": Run(out).checkpoints[-1] == step} | given, out=out)
-    except ValueError:
-        if not existed and Run(out).status == "stopped":  # it was refused, and never started
-            remove_folder(child.path)
-        raise
+            _branch(parent, step, child, given.get("lr"))
+        finally:
+            lock.release()
+    return experiment.fit(**{"allow_changes": Run(out).checkpoints[-1] == step} | given, out=out)

@@ -5,14 +5,13 @@
 # %% auto #0
 __all__ = ['LENGTHS', 'exponent', 'power_decay', 'combination', 'rebuild']
 
-# %% ../../nbs/engine/31_posthoc.ipynb #785e0fe6
+# %% ../../nbs/engine/31_posthoc.ipynb #18879b42
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from .directory import step_folders
+from .directory import RunDirectory, step_folders
 from .settings import real_number
 from .weights import load_state
 
@@ -39,16 +38,17 @@ def combination(stored: Sequence[tuple[int, float]], step: int, length: float) -
     shares = np.linalg.lstsq(table, _overlap(t, gamma, np.array(float(step)), np.array(exponent(length))))[0]
     return shares / shares.sum()
 
-# %% ../../nbs/engine/31_posthoc.ipynb #86c2dac1
-def rebuild(folder: Path, step: int, length: float, raw: dict[str, Any]) -> dict[str, Any]:
-    """The `state_dict` `raw` of `step`, with the average of `length` for its trained parameters."""
-    steps = [when for when in step_folders(folder) if when <= step]
-    if not steps:
+# %% ../../nbs/engine/31_posthoc.ipynb #54390eeb
+def rebuild(directory: RunDirectory, step: int, length: float, raw: dict[str, Any]) -> dict[str, Any]:
+    """The `state_dict` `raw` of checkpoint `step`, with the average of `length` for its trained parameters."""
+    folders = {when: folder for when, folder in step_folders(directory.snapshots).items() if when < step}
+    folders[step] = directory.checkpoints / f"step-{step}"  # which holds both averages too
+    if not (folders[step] / f"power{LENGTHS[0]}.safetensors").exists():
         raise ValueError(
-            f"{folder.parent} has no snapshots up to step {step}. Train with ema_snapshots=N, every N steps."
+            f"{directory.path} kept no snapshots at step {step}. Train with ema_snapshots=N, every N steps."
         )
-    stored, sums = [(when, own) for when in steps for own in LENGTHS], dict[str, Any]()
+    stored, sums = [(when, own) for when in folders for own in LENGTHS], dict[str, Any]()
     for share, (when, own) in zip(combination(stored, step, length), stored, strict=True):
-        for name, value in load_state(folder / f"step-{when}" / f"power{own}.safetensors").items():
+        for name, value in load_state(folders[when] / f"power{own}.safetensors").items():
             sums[name] = sums.get(name, 0) + float(share) * value.double()
     return raw | {name: value.to(raw[name].dtype) for name, value in sums.items()}

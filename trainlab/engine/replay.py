@@ -31,7 +31,7 @@ from .seeds import borrowed_generators
 from .settings import whole_number
 from .weights import load_state, own_state
 
-# %% ../../nbs/engine/34_replay.ipynb #afcde529
+# %% ../../nbs/engine/34_replay.ipynb #f3355872
 def _tensors(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
@@ -41,7 +41,7 @@ def _tensors(value: Any) -> Iterator[Tensor]:
 
 
 def _spoilt(value: Any) -> bool:
-    return any(x.is_floating_point() and not x.isfinite().all() for x in _tensors(value))
+    return any(x.is_floating_point() and not (x < math.inf).all() for x in _tensors(value))
 
 
 @contextmanager
@@ -71,7 +71,7 @@ def watching(model: nn.Module, debug: bool = False) -> Iterator[list[str]]:
                 hooks.enter_context(parameter.register_hook(partial(backward, name)))
         yield found
 
-# %% ../../nbs/engine/34_replay.ipynb #8147305e
+# %% ../../nbs/engine/34_replay.ipynb #a42373e4
 @dataclass(repr=False)
 class Replay:
     step: int
@@ -102,12 +102,19 @@ def replay(run: Run, step: int, experiment: Experiment, debug: bool) -> Replay:
     if whole_number("step", step, 1) > run.step + (run.status == "failed"):
         raise ValueError(f"{run.path} has only reached step {run.step}, so step={step} cannot be replayed.")
     start = max((saved for saved in run.checkpoints if saved < step), default=0)
+    if not start and run.parent and step <= run.parent["step"]:
+        raise ValueError(f"Step {step} was made before the fork. Replay it in {run.parent['path']}.")
     if not start and not directory.initial_file.exists():
         raise ValueError(
             f"{run.path} has no checkpoint before step {step}; it has {run.checkpoints}. Raise keep next time."
         )
     if changes := drift(run, experiment):
         print(f"The recipe or the data differs from the run's, so the figures may too:\n{changes}")
+
+    later = [change for change in run.changes if change["step"] > start and change["what"] not in run.settings]
+    if later:
+        names = ", ".join(f"{change['what']} after step {change['step']}" for change in later[:5])
+        print(f"The run has changed since ({names}), so this replay is true only with the earlier recipe and data.")
 
     def settings_for(number: int) -> Any:
         settings = dataclasses.replace(settings_at(run, number), **experiment.settings)

@@ -43,7 +43,7 @@ def _views() -> Any:
 def open_view(run: "Run") -> View:
     return _views().watch(run)
 
-# %% ../../nbs/engine/19_run.ipynb #28c097c3
+# %% ../../nbs/engine/19_run.ipynb #2620adb8
 FAILED_NOTE = "This ended the run"  # starts the note on an exception that came from training, not from its input
 
 
@@ -153,7 +153,7 @@ class Run:
         if ema_length is not None:
             if ema is not None:
                 raise ValueError(f"ema={ema} and ema_length={ema_length} are two averages. Give one of them.")
-            return rebuild(self.directory.snapshots, step := self.find(which), ema_length, self.weights(step))
+            return rebuild(self.directory, step := self.find(which), ema_length, self.weights(step))
         while True:
             steps = self.checkpoints
             try:

@@ -100,7 +100,7 @@ def compare(
         raise ValueError("There are no runs to compare. Give some runs, or a folder that holds them.")
     return Comparison([Run(path) for path in paths], [metrics] if isinstance(metrics, str) else metrics)
 
-# %% ../../nbs/lab/06_compare.ipynb #ccdbd2af
+# %% ../../nbs/lab/06_compare.ipynb #32f56744
 def grid(
     make: Callable[..., Any], choices: Mapping[str, Sequence[Any]], *, out: Location, **settings: Any
 ) -> list[Run]:
@@ -108,6 +108,7 @@ def grid(
 
     `make` returns a `tl.Experiment`. The grid ends early if a run is stopped.
     """
+    choices = {name: values.tolist() if hasattr(values, "tolist") else values for name, values in choices.items()}
     for name, values in choices.items():
         if isinstance(values, str) or not isinstance(values, Sequence) or not values:
             raise ValueError(f"{name}={values!r} is not a list of choices. Write {name!r}: [{values!r}].")
@@ -119,8 +120,8 @@ def grid(
     for name, chosen in zip(names, combinations, strict=True):
         with borrowed_generators():
             seed_all((settings | chosen).get("seed", 0), "initial weights")
-            experiment = make(**{k: v for k, v in chosen.items() if k in wanted or k not in arguments})
-        for_fit = settings | {k: v for k, v in chosen.items() if k in arguments}
+            experiment = make(**{k: v for k, v in (settings | chosen).items() if k in wanted or k not in arguments})
+        for_fit = {k: v for k, v in (settings | chosen).items() if k in arguments}
         done.append(experiment.fit(**for_fit, out=Path(out, name)).wait())
         if done[-1].status != "finished":
             break

@@ -128,7 +128,7 @@ class TensorBoard:
     def close(self, failed: bool) -> None:
         self.writer.close()
 
-# %% ../../nbs/lab/08_trackers.ipynb #2a0757a2
+# %% ../../nbs/lab/08_trackers.ipynb #a0a06cfb
 def _new_lines(path: Path, cursor: dict[str, Any]) -> Iterator[dict[str, Any]]:
     if not path.exists():
         return
@@ -173,6 +173,9 @@ def copy_run(run: Run, spec: str, follow: bool) -> None:
     with (folder / ".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         cursor = read_json(state) if state.exists() else {"id": os.urandom(6).hex()}
+        where = [os.environ.get(f"WANDB_{key}") for key in ("MODE", "ENTITY", "PROJECT", "BASE_URL") if name == "wandb"]
+        if cursor.get("where") != where:  # what went to an offline folder or another project has not arrived here
+            cursor = {"id": cursor["id"], "where": where}
         write_json(state, cursor)
         tracker: Any = {"wandb": WandB, "tensorboard": TensorBoard}[name](run, folder, cursor["id"])
         while True:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['T', 'check', 'prepare', 'experiment', 'evaluate', 'driven', 'sample']
 
-# %% ../../../nbs/recipes/portrait/16_commands.ipynb #b523efac
+# %% ../../../nbs/recipes/portrait/16_commands.ipynb #291818c0
 from collections import Counter
 from collections.abc import Callable, Iterator
 from fractions import Fraction
@@ -31,6 +31,7 @@ from ...engine.previews import to_pixels
 from ...engine.run import Run
 from ...engine.settings import real_number, whole_number
 from ...engine.stages import Stages
+from ...engine.weights import load_state
 from . import faces, video
 from .config import Architecture, Config, preset_for
 from .data import Drawn, Fixed, Gallery, as_view, ordered_pairs, pair_of, support_and_query
@@ -110,7 +111,7 @@ def _one_of(people: list[Person], name: str | None, source: str) -> Person:
         )
     return named[name]
 
-# %% ../../../nbs/recipes/portrait/16_commands.ipynb #2697b008
+# %% ../../../nbs/recipes/portrait/16_commands.ipynb #d333d26e
 def _fresh(config: Config, topology: Topology, people: list[Person], seed: int) -> Portrait:
     if config.identity != STORED:
         config.identity = first_available(config.identity, config.identity_layer, "identity")
@@ -150,7 +151,11 @@ def _stage(
             config.perceptual, config.perceptual_layers, "perceptual", perceptual_network
         )
         perceptual_network(config.perceptual, config.perceptual_layers)
-    recipe = before.load(into=Portrait(config, topology)) if before else _fresh(config, topology, people, seed)
+    recipe = Portrait(config, topology) if before else _fresh(config, topology, people, seed)
+    if before and not before.checkpoints and before.directory.initial_file.exists():  # to replay an early failure
+        recipe.load_state_dict(load_state(before.directory.initial_file))
+    elif before:
+        before.load(into=recipe)
     gallery = gallery_for(recipe, people)
     print(
         f"Data: {collection.source}; training on {sum(len(p.frames) for p in people):,} frames of {len(people):,} "
