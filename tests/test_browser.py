@@ -18,6 +18,11 @@ import trainlab as tl
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="chromium is not on the PATH")
 expect.set_options(timeout=90_000)
+UNHURRIED = """
+import time
+Toy.after_step = lambda self, notes: time.sleep(0.04)  # leaves the cores to the browser
+print("defined")
+"""
 
 
 @contextmanager
@@ -60,8 +65,8 @@ def set_rate(output, text):
 
 
 def test_watching_steering_and_attaching_in_jupyterlab(tmp_path):
-    launch = "tl.fit(Toy(), data, data, out='run', steps=10**7, batch_size=4, lr=1e-4, sample_every=500, {})"
-    cells = [SETUP + RECIPE + "print('defined')", *map(launch.format, ["processes=2", "processes=1", "wait=False"])]
+    launch = "tl.fit(Toy(), data, data, out='run', steps=10**7, batch_size=4, lr=1e-4, sample_every=40, {})"
+    cells = [SETUP + RECIPE + UNHURRIED, *map(launch.format, ["processes=2", "processes=1", "wait=False"])]
     cells.append("import trainlab as tl\ntl.Run('run')")
     with jupyter_lab(notebook_of(tmp_path / "live.ipynb", cells)) as page:
         expect(run_cell(page, 0)).to_contain_text("defined")
@@ -99,7 +104,7 @@ def test_watching_steering_and_attaching_in_jupyterlab(tmp_path):
             expect(output).to_contain_text("training, step")
             expect(page.locator(".jp-InputPrompt").nth(3)).to_have_text("[4]:")
             page.get_by_role("button", name="Restart the kernel", exact=True).click()
-            page.get_by_role("dialog").get_by_role("button", name="Restart").click()
+            page.get_by_role("dialog").get_by_role("button", name="Confirm Kernel Restart").click()
             expect(page.locator(".jp-StatusBar-Widget")).to_contain_text("Restarting")
             expect(page.locator(".jp-StatusBar-Widget")).to_contain_text("Idle")
 
