@@ -3,6 +3,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 export PATH := $(CURDIR)/$(BIN):$(PATH)
+# Compiling every installed file takes minutes, so Python is left to compile and keep those that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo lab test notebooks lint export quality
 
@@ -38,5 +40,5 @@ quality: $(READY)
 $(READY): settings.ini setup.py pyproject.toml
 	@sh scripts/make_venv.sh "$(PYTHON)"
 	@echo "Installing trainlab and its tools into .venv. The first time, this takes a few minutes."
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[dev]"
 	@touch $@

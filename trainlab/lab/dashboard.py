@@ -37,7 +37,7 @@ def show_results(run: Run) -> None:
     for preview in run.previews():
         display(*preview_outputs(preview))
 
-# %% ../../nbs/lab/04_dashboard.ipynb #9f0a1b86
+# %% ../../nbs/lab/04_dashboard.ipynb #7f542d0b
 class Steering:
     def __init__(self, run: Run) -> None:
         record = run.directory.record()
@@ -49,7 +49,9 @@ class Steering:
             "Preview": lambda: run.preview(wait=False),
             "Stop": lambda: run.stop(wait=False),
         }
-        self.buttons = {name: widgets.Button(description=name, layout={"width": "76px"}) for name in actions}
+        self.buttons = {
+            name: widgets.Button(description=name, layout={"width": "auto", "flex": "none"}) for name in actions
+        }
         for name, action in actions.items():
             self.buttons[name].on_click(partial(self._press, action))
         self.widgets = [self.rate, *self.buttons.values()]
@@ -63,7 +65,7 @@ class Steering:
         else:
             button.button_style, button.tooltip = "", ""
 
-# %% ../../nbs/lab/04_dashboard.ipynb #7d6042ba
+# %% ../../nbs/lab/04_dashboard.ipynb #3ff240e2
 class Dashboard:
     def __init__(self, run: Run, live: bool = True) -> None:
         self.run, wide = run, {"max_width": "900px"}
@@ -73,7 +75,7 @@ class Dashboard:
         self.steering = Steering(run)
         self.smoothing = widgets.FloatSlider(0.6, max=1, step=0.05, description="smoothing", readout=False)
         self.scale = widgets.Dropdown(
-            options=[("automatic", None), ("linear", False), ("log", True)],
+            options=["automatic", "linear", "log"],
             description="scale",
             layout={"width": "200px"},
         )
@@ -114,7 +116,7 @@ class Dashboard:
         self._next_refresh = time.monotonic() + 0.5
         self.header.value, self.bar.value = header_html(self.run), self.run.step
         choices, size = (
-            dict(smoothing=self.smoothing.value, log=self.scale.value),
+            dict(smoothing=self.smoothing.value, log={"linear": False, "log": True}.get(self.scale.value)),
             self.run.directory.metrics_file.stat().st_size,
         )
         if time.monotonic() >= self._next_curves and self._is_new("curves", size, choices):
