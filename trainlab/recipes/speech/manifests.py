@@ -90,7 +90,7 @@ def _plain_copy(path: Path, encoding: str | None) -> Path:
 
     return cached("manifest", [stamp([path]), encoding], build) / "lines.txt"
 
-# %% ../../../nbs/recipes/speech/06_manifests.ipynb #c516821c
+# %% ../../../nbs/recipes/speech/06_manifests.ipynb #6c84b4d8
 def _like_ids(text: str) -> bool:
     words = text.replace(",", " ").split()
     return 2 * sum(word.strip("-[]").isdigit() for word in words) > len(words) > 1
@@ -101,6 +101,10 @@ def _parse_row(line: str, place: str) -> Entry:
     if len(parts) < 3:
         return Entry(place, problem="it has too few fields. Write language|audio path|text|ids")
     rest, speaker = parts[2:] + [""] * (len(parts) == 3), ""
+    if ids := next((n for n in range(len(rest) - 1, 0, -1) if _like_ids(rest[n])), None):
+        rest = rest[: ids + 1] + [part for part in rest[ids + 1 :] if part.strip()]
+        if len(rest) > ids + 2:
+            return Entry(place, problem="it has more than a speaker after its ids. Remove the further fields")
     if len(rest) > 2 and not _like_ids(rest[-1]) and (_like_ids(rest[-2]) or not rest[-2].strip()):
         speaker = rest.pop()
     return Entry(place, parts[1].strip(), "|".join(rest[:-1]).strip(), rest[-1].strip(), speaker.strip())
