@@ -48,7 +48,8 @@ _MODULES = {
     "lab.compare": ["compare", "grid", "runs"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
-__all__ = sorted(_HOMES)
+# A star import leaves out the lab's names, which are common words and need pandas and matplotlib.
+__all__ = sorted(name for name, module in _HOMES.items() if module.startswith("engine."))
 
 
 def __getattr__(name: str) -> Any:
@@ -59,4 +60,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    return [*_HOMES, "__version__"]

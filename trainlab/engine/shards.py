@@ -37,7 +37,7 @@ def expand_braces(pattern: str) -> list[str]:
         names = [name + str(choice).zfill(width) for name in names for choice in choices]
     return names
 
-# %% ../../nbs/engine/26_shards.ipynb #06c6023f
+# %% ../../nbs/engine/26_shards.ipynb #2cbf57a6
 def _members(tar: tarfile.TarFile) -> Iterator[tuple[str, str, tarfile.TarInfo]]:
     while member := tar.next():
         tar.members.clear()  # type: ignore[attr-defined]
@@ -60,7 +60,7 @@ def _scan(path: Path, problems: list[dict[str, str]]) -> Iterator[tuple[int, str
                     sample[2].append(part)
                 file.seek(tar.offset)
                 whole = file.read(512) == bytes(512)
-                while whole and (rest := file.read(2**20)):
+                while whole and (rest := file.read(2**16)):
                     whole = not rest.strip(b"\0")
         except tarfile.TarError:
             whole = False
