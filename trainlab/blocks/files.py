@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Location', 'absolute', 'existing', 'natural', 'folders_below', 'files_below', 'find_ignoring_case', 'split_named',
-           'split_folders', 'encoding_of', 'undecodable', 'read_lines']
+           'split_in_name', 'split_folders', 'encoding_of', 'undecodable', 'read_lines']
 
 # %% ../../nbs/blocks/01_files.ipynb #2576076c
 import codecs
@@ -81,7 +81,7 @@ def _locate(path: Path) -> Path | None:
     name = _names_in(folder, folder.stat().st_mtime_ns).get(normalize("NFC", path.name).lower())
     return folder / name if name else None
 
-# %% ../../nbs/blocks/01_files.ipynb #718db5cf
+# %% ../../nbs/blocks/01_files.ipynb #dca6d2d5
 _SPLITS = dict.fromkeys(["train", "training"], "train") | dict.fromkeys(["test", "testing"], "test")
 _SPLITS |= dict.fromkeys(["val", "valid", "validation", "dev"], "val")
 
@@ -89,6 +89,11 @@ _SPLITS |= dict.fromkeys(["val", "valid", "validation", "dev"], "val")
 def split_named(words: Iterable[str]) -> str | None:
     """The split that the first fitting word stands for: "train", "val" or "test"."""
     return next((_SPLITS[word.lower()] for word in words if word.lower() in _SPLITS), None)
+
+
+def split_in_name(name: str) -> str | None:
+    """The split that a word of a file's name or path stands for."""
+    return split_named(re.split(r"[\W_\d]+", name))
 
 
 def split_folders(paths: Iterable[Path]) -> dict[Path, str]:

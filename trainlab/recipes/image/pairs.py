@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['uses_source', 'kind_of', 'Pair', 'missing_half', 'place_of', 'Damaged', 'read_pair', 'Part', 'Listing', 'list_pairs']
 
-# %% ../../../nbs/recipes/image/06_pairs.ipynb #21836a0b
+# %% ../../../nbs/recipes/image/06_pairs.ipynb #10204b04
 import json
 import re
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import PIL.Image
 
 from ...blocks.commands import Problem
-from ...blocks.files import Location, absolute, existing, files_below, folders_below, split_named
+from ...blocks.files import Location, absolute, existing, files_below, folders_below, split_in_name, split_named
 from ...blocks.pictures import SUFFIXES, read_picture
 from ...blocks.prepared import cached, is_prepared, read_prepared
 from ...engine.data import Examples
@@ -101,7 +101,7 @@ def _pairs_in(root: Path, inputs: Path, outputs: Path, problems: list[Problem]) 
         if key in sides[1]
     ]
 
-# %% ../../../nbs/recipes/image/06_pairs.ipynb #e8a3285b
+# %% ../../../nbs/recipes/image/06_pairs.ipynb #babfed30
 @dataclass
 class Part:
     samples: Examples
@@ -140,7 +140,7 @@ class Listing:
 def _split_in(parts: Sequence[str], root: Path) -> str:
     """The given folder's own name counts only if it is nothing but a split's."""
     parts = [root.name] * bool(split_named([root.name])) + list(parts)
-    return split_named(word for part in reversed(parts) for word in re.split(r"[\W_\d]+", part)) or "train"
+    return split_in_name("/".join(reversed(parts))) or "train"
 
 
 def _list_folder(root: Path, listing: Listing, as_one: bool) -> None:

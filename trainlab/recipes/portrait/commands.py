@@ -252,7 +252,7 @@ def evaluate(
     about = {"data": collection.source, "split": "unused frames" if personal else split, "people": len(people)}
     return scores | about | {"pairs": len(pairs), "stage": config.stage, "step": run.find(which), "ema": ema}
 
-# %% ../../../nbs/recipes/portrait/16_commands.ipynb #a7c30d30
+# %% ../../../nbs/recipes/portrait/16_commands.ipynb #005b7935
 def _at(place: object, read: Callable[[], T]) -> T:
     try:
         return read()
@@ -275,7 +275,7 @@ def _driver(
     data: Location, person: str | None, topology: Topology, size: int
 ) -> tuple[Iterator[Face | None], Fraction]:
     path = None if str(data) == "synthetic" else existing(data)
-    if path and path.suffix.lower() in video.SUFFIXES:
+    if path and video.is_video(path):
         frames, rate = video.read_video(path)
         return faces.cropped(frames, size), rate
     source, people = list_people(data)
@@ -283,7 +283,7 @@ def _driver(
         one = _one_of(people, person, source)
         return (_checked(frame, topology) for frame in one.frames), Fraction(one.rate)
     files = [file for own in faces.raw_people(path).values() for file in own]
-    if any(file.suffix.lower() in video.SUFFIXES for file in files):
+    if any(map(video.is_video, files)):
         raise ValueError(f"{path} holds videos. Give one of them, or a folder of one clip's frames.")
     return _faces_in(files, topology, size), Fraction(25)
 

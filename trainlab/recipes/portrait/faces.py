@@ -68,17 +68,13 @@ def cropped(frames: Iterable[PIL.Image.Image], size: int) -> Iterator[Face | Non
         crop = frame.crop((box[0], box[1], box[0] + box[2], box[1] + box[2]))
         yield crop.resize((size, size), PIL.Image.Resampling.BICUBIC), ((points - box[:2]) / box[2]).astype(np.float32)
 
-# %% ../../../nbs/recipes/portrait/10_faces.ipynb #8741986c
-def _is_video(file: Path) -> bool:
-    return file.suffix.lower() in video.SUFFIXES
-
-
+# %% ../../../nbs/recipes/portrait/10_faces.ipynb #54160f53
 def faces_in(file: Path, size: int, problems: list[Problem]) -> Iterator[Face]:
     try:
-        frames = video.read_video(file)[0] if _is_video(file) else [pictures.read_picture(file)]
+        frames = video.read_video(file)[0] if video.is_video(file) else [pictures.read_picture(file)]
         for n, face in enumerate(cropped(frames, size)):
             if face is None:
-                place = f"{file}, frame {n}" if _is_video(file) else str(file)
+                place = f"{file}, frame {n}" if video.is_video(file) else str(file)
                 problems.append({"place": place, "reason": "no face was found in it. Remove it, or crop it closer"})
             else:
                 yield face
@@ -91,7 +87,9 @@ def raw_people(root: Path) -> dict[Path, list[Path]]:
     people: dict[Path, list[Path]] = {}
     for folder, files in (folders_below(root) if root.is_dir() else {root: [root]}).items():
         for file in (file for file in files if file.suffix.lower() in pictures.SUFFIXES + video.SUFFIXES):
-            home = folder.relative_to(root) if folder != root else Path(file.stem if _is_video(file) else root.stem)
+            home = (
+                folder.relative_to(root) if folder != root else Path(file.stem if video.is_video(file) else root.stem)
+            )
             people.setdefault(home, []).append(file)
     if not people:
         raise ValueError(f"{root} holds no photographs or videos. Give a folder with one folder of them per person.")
@@ -111,7 +109,7 @@ def write_faces(root: Path, size: int, out: Path) -> dict[str, Any]:
             picture.save(folder / "imgs" / f"{n:08}.png")
             np.save(folder / "ldmks" / f"{n:08}_ldmk.npy", landmarks)
             frames += 1
-        if folder.is_dir() and _is_video(files[0]):
+        if folder.is_dir() and video.is_video(files[0]):
             (folder / "video.json").write_text(json.dumps({"rate": str(video.read_video(files[0])[1])}))
     if not frames:
         raise ValueError(describe_problems(problems, str(root)))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['WATCHED', 'Shelf', 'Source', 'is_audio', 'open_source']
 
-# %% ../../../nbs/recipes/speech/07_sources.ipynb #47df2330
+# %% ../../../nbs/recipes/speech/07_sources.ipynb #a6d62b7f
 import hashlib
 import os
 import re
@@ -25,7 +25,7 @@ from trainlab.blocks.files import (
     find_ignoring_case,
     read_lines,
     split_folders,
-    split_named,
+    split_in_name,
 )
 from ...blocks.prepared import stamp
 from ...engine.directory import is_stray
@@ -93,7 +93,7 @@ def _on_shelves(name: Path, layout: str, lists: list[Path], entries: Callable[[]
 
     return Source(str(name), layout, entries, lambda audio, shelf: shelves[shelf].read(audio), lambda: stamp(files()))
 
-# %% ../../../nbs/recipes/speech/07_sources.ipynb #6136bdc0
+# %% ../../../nbs/recipes/speech/07_sources.ipynb #5841fdc9
 def is_audio(name: str) -> bool:
     return name.strip().lower().endswith(SUFFIXES)
 
@@ -143,7 +143,7 @@ def _entries_of(path: Path, encoding: str | None) -> Iterable[Entry]:
 
 
 def _several(folder: Path, lists: list[Path], encoding: str | None) -> Source:
-    splits = [split_named(re.split(r"[\W_\d]+", file.stem)) for file in lists]
+    splits = [split_in_name(file.stem) for file in lists]
     if None in splits:
         raise ValueError(
             f"{folder} holds several lists ({', '.join(f.name for f in lists)}). Give one of them as --data."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PYTHON', 'PIECE', 'Reader', 'Piece', 'Source', 'open_source']
 
-# %% ../../../nbs/recipes/text/08_sources.ipynb #48caba93
+# %% ../../../nbs/recipes/text/08_sources.ipynb #f8e4f3ad
 import json
 import mimetypes
 import re
@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...blocks.commands import Problem
-from ...blocks.files import Location, absolute, existing, files_below, read_lines, split_named
+from ...blocks.files import Location, absolute, existing, files_below, read_lines, split_in_name, split_named
 from ...blocks.prepared import stamp
 from ...blocks.pretrained import need
 from .embedded import BRACKETS, bracket_strings, python_lines
@@ -41,7 +41,7 @@ class Source:
     stamp: str  # changes with the contents
     splits: dict[str, list[Reader]] = field(default_factory=dict)  # only "train" if the source names none
 
-# %% ../../../nbs/recipes/text/08_sources.ipynb #d18af2d3
+# %% ../../../nbs/recipes/text/08_sources.ipynb #3172d9e4
 def _lines(path: Path, encoding: str | None) -> Iterator[Piece]:
     return (Piece(line, f"{path}, line {n}") for n, line in read_lines(path, encoding, PIECE) if line.strip())
 
@@ -118,7 +118,7 @@ def _file_reader(path: Path, whole: bool, encoding: str | None, name: str) -> Re
 
 def _open_files(path: Path, encoding: str | None, name: str) -> Source:
     files = files_below(path)
-    named = {file: split_named(re.split(r"[\W_\d]+", str(file.relative_to(path)))) for file in files}
+    named = {file: split_in_name(str(file.relative_to(path))) for file in files}
     named = {
         file: split
         for file, split in named.items()
@@ -181,7 +181,7 @@ def _is_hub_name(text: str) -> bool:
     looks_local = not match or Path(match[1]).exists() or re.search(r"(?i)\.(txt|jsonl?|gz|md|parquet)$", text)
     return text.startswith("hf:") or not looks_local
 
-# %% ../../../nbs/recipes/text/08_sources.ipynb #358bbbb5
+# %% ../../../nbs/recipes/text/08_sources.ipynb #174bcda2
 def _embedded(name: str) -> Source:
     def reader(split: str, lines: Callable[[], Iterable[str]]) -> list[Reader]:
         return [lambda _: (Piece(line, f"{name}, {split} line {n}") for n, line in enumerate(lines(), start=1))]
@@ -209,7 +209,7 @@ def open_source(data: Location | None, encoding: str | None = None, text_field: 
     elif tables := [file for file in files_below(path) if file.suffix.lower() == ".parquet"]:
         splits: dict[str, list[str]] = {}
         for file in tables:
-            split = split_named(re.split(r"[\W_\d]+", str(file.relative_to(path))))
+            split = split_in_name(str(file.relative_to(path)))
             splits.setdefault(split or "train", []).append(str(file))
         loaded = _load_dataset(str(path), lambda ds: {k: ds.Dataset.from_parquet(v) for k, v in splits.items()})
     else:
