@@ -6,7 +6,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Compiling every installed file takes minutes, so Python is left to compile and keep those that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lab test notebooks lint export quality
+.PHONY: demo lab test notebooks lint export quality bench soak docs installs
 
 demo: $(READY)
 	$(BIN)/trainlab train segmentation --out runs/demo --overwrite
@@ -33,6 +33,23 @@ export: $(READY)
 	$(BIN)/ruff format -q
 	$(BIN)/nbdev-clean --clear-all
 	$(BIN)/nbdev-export
+
+bench: $(READY) .venv/peers
+	PYTHONPATH=.venv/peers $(BIN)/python benchmarks/speed
+
+# Lightning is for the benchmark alone, so it lies beside the environment and not in it.
+.venv/peers: | $(READY)
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ lightning lightning-utilities torchmetrics
+
+soak: $(READY)
+	$(BIN)/python benchmarks/soak.py
+
+docs: $(READY)
+	test -x $(BIN)/quarto || $(BIN)/python -m pip install --quiet --editable ".[docs]"
+	$(BIN)/python scripts/build_docs.py
+
+installs: $(READY)
+	$(BIN)/python scripts/check_installs.py
 
 quality: $(READY)
 	$(BIN)/python benchmarks/quality.py

@@ -4,6 +4,7 @@ from configparser import ConfigParser
 from pathlib import Path
 
 from setuptools import find_packages, setup
+from setuptools.command.build_py import build_py
 
 here = Path(__file__).parent
 parser = ConfigParser(interpolation=None)
@@ -14,7 +15,20 @@ extras = {key.removesuffix("_requirements"): settings[key].split() for key in se
 tested = ("dev", "hub", "speech", "vocos", "image", "portrait", "wandb", "tensorboard")
 extras["dev"] = sorted({package for name in tested for package in extras[name]})
 
+
+class WithStarters(build_py):
+    """The experiments travel in the wheel, for `trainlab new`."""
+
+    def run(self) -> None:
+        super().run()
+        self.mkpath(folder := str(Path(self.build_lib, "trainlab", "starters")))
+        for notebook in sorted(here.glob("nbs/experiments/*.ipynb")):
+            self.copy_file(str(notebook), folder)
+
+
 setup(
+    cmdclass={"build_py": WithStarters},
+    package_data={"trainlab": ["py.typed"]},
     description=settings["description"],
     long_description=(here / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",

@@ -1,6 +1,9 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -60,3 +63,26 @@ def call(capfd):
         return errors if status else json.loads(printed) if "--json" in words else printed
 
     return call
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Start `script.py`, which trains into tmp_path/run, as the leader of a process group like a terminal's job."""
+    started = []
+
+    def start(launcher=(), **settings):
+        words = [
+            sys.executable,
+            *launcher,
+            Path(__file__).with_name("script.py"),
+            tmp_path / "run",
+            json.dumps(settings),
+        ]
+        pipes = dict(stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+        started.append(subprocess.Popen(words, start_new_session=True, **pipes))
+        return started[-1]
+
+    yield start
+    for caller in started:
+        caller.kill()
+        caller.communicate()

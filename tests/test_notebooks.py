@@ -14,6 +14,10 @@ EXPERIMENTS = sorted((Path(__file__).parents[1] / "nbs" / "experiments").glob("*
 PORTRAIT = json.loads(json.dumps(TINY))  # papermill takes lists, not tuples
 SMALL = {
     "lab": dict(steps=60),
+    "first_recipe": dict(steps=20),
+    "gan": dict(steps=20),
+    "finetune": dict(steps=6, model_name="tiny"),
+    "sweep": dict(steps=5, rates=[0.001, 0.01]),
     "segmentation": dict(data="synthetic", steps=10, images_to_score=2),
     "text": dict(data="python-reference", steps=10, samples=4, rows_to_score=8),
     "speech": dict(data="synthetic", steps=4, clips_to_score=2),
@@ -22,6 +26,8 @@ SMALL = {
         data="synthetic", steps=1, changes=PORTRAIT, pairs_to_score=6, people_to_adapt=1, adaptation_steps=[0, 1]
     ),
 }
+
+TUTORIALS = ("first_recipe", "gan", "finetune", "sweep")
 
 RECIPE = """
 class Toy(tl.Recipe):
@@ -67,15 +73,28 @@ def shown(cell, kind):
     return [output.data[kind] for output in cell.outputs if kind in output.get("data", {})]
 
 
+def write_tiny_gpt2(folder):
+    from tokenizers.pre_tokenizers import ByteLevel
+    from transformers import GPT2Config, GPT2LMHeadModel, GPT2Tokenizer
+
+    vocabulary = {token: n for n, token in enumerate(["<|endoftext|>", *sorted(ByteLevel.alphabet())])}
+    GPT2Tokenizer(vocab=vocabulary, merges=[]).save_pretrained(folder)
+    sizes = dict(vocab_size=len(vocabulary), n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
+    GPT2LMHeadModel(GPT2Config(**sizes)).save_pretrained(folder)
+
+
 @pytest.mark.parametrize("notebook", EXPERIMENTS, ids=lambda path: path.stem)
 def test_experiment(notebook, tmp_path):
+    if notebook.stem == "finetune":
+        write_tiny_gpt2(tmp_path / "tiny")
     cells = execute(notebook, tmp_path, out="run", **SMALL[notebook.stem])
     runs = [tl.Run(record.parent) for record in tmp_path.rglob("run.json")]
-    assert {run.status for run in runs} - {"stopped"} == {"finished"} and 2 in [
-        run.settings["processes"] for run in runs
-    ]
-    launch = next(cell for cell in cells if "processes=processes" in cell.source)
-    assert len(shown(launch, "image/png")) >= 2 or "wait=False" in launch.source
+    assert {run.status for run in runs} - {"stopped"} == {"finished"}
+    launch = next(cell for cell in cells if "processes=processes" in cell.source or "tl.compare" in cell.source)
+    assert shown(launch, "text/html") or "wait=False" in launch.source
+    if notebook.stem not in TUTORIALS:
+        assert 2 in [run.settings["processes"] for run in runs]
+        assert len(shown(launch, "image/png")) >= 2 or "wait=False" in launch.source
 
 
 def test_launching_from_a_used_kernel(tmp_path):

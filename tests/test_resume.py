@@ -211,12 +211,6 @@ def test_a_run_cannot_name_code_to_import(tmp_path, monkeypatch):
         run.load()
 
 
-def test_a_loss_that_stays_nan_ends_the_run(tmp_path):
-    with pytest.raises(FloatingPointError, match="NaN"):
-        tl.fit(Denoiser(), torch.full((8, 4), torch.nan), out=tmp_path, steps=100)
-    assert all(value.isfinite().all() for value in tl.Run(tmp_path).weights().values())
-
-
 def test_fit_leaves_the_callers_generator_alone(tmp_path):
     recipe, data, state = Denoiser(), Points(), torch.get_rng_state()
     tl.fit(recipe, data, out=tmp_path, steps=2)

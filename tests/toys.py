@@ -50,6 +50,20 @@ class Denoiser(tl.Recipe):
             tl.Run(out).stop()
 
 
+class Slow(Denoiser):
+    """With $HANG set, it never gets past step 3."""
+
+    def loss(self, batch):
+        time.sleep(600 if os.environ.get("HANG") and tl.progress().step > 3 else 0.005)
+        return super().loss(batch)
+
+
+def under_way(out, step=3):
+    eventually((out / "run.json").exists)
+    eventually(lambda: tl.Run(out).step >= step)
+    return tl.Run(out)
+
+
 def fit_until(step, monkeypatch, *args, out, **settings):
     with monkeypatch.context() as patch:
         patch.setenv("STOP_AT", f"{step} {out}")

@@ -8,6 +8,8 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from .engine.data import ByLength as ByLength
     from .engine.experiment import Experiment as Experiment
+    from .engine.export import load as load
+    from .engine.failures import RunFailed as RunFailed
     from .engine.fit import fit as fit
     from .engine.inner import inner_steps as inner_steps
     from .engine.inner import private_copy as private_copy
@@ -25,8 +27,8 @@ if TYPE_CHECKING:
     from .engine.recipe import batch_noise as batch_noise
     from .engine.recipe import gather as gather
     from .engine.recipe import progress as progress
+    from .engine.rehearsal import check as check
     from .engine.run import Run as Run
-    from .engine.run import RunFailed as RunFailed
     from .engine.shards import Shards as Shards
     from .engine.shards import ShardWriter as ShardWriter
     from .engine.stages import Stages as Stages
@@ -37,12 +39,15 @@ if TYPE_CHECKING:
 _MODULES = {
     "engine.data": ["ByLength"],
     "engine.experiment": ["Experiment"],
+    "engine.export": ["load"],
+    "engine.failures": ["RunFailed"],
     "engine.fit": ["fit"],
     "engine.inner": ["inner_steps", "private_copy", "rate_groups", "reptile"],
     "engine.mix": ["Mix"],
     "engine.previews": ["Audio", "Image", "Mel", "Text", "Video"],
     "engine.recipe": ["Loss", "Phase", "Recipe", "batch_noise", "gather", "progress"],
-    "engine.run": ["Run", "RunFailed"],
+    "engine.rehearsal": ["check"],
+    "engine.run": ["Run"],
     "engine.shards": ["Shards", "ShardWriter"],
     "engine.stages": ["Stages"],
     "lab.compare": ["compare", "grid", "runs"],

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['USAGE', 'as_json', 'as_lines', 'main']
 
-# %% ../../nbs/cli/03_main.ipynb #aab84056
+# %% ../../nbs/cli/03_main.ipynb #eac85615
 import json
 import os
 import re
@@ -16,7 +16,10 @@ from contextlib import contextmanager, nullcontext, redirect_stdout
 from typing import Any
 
 from .. import __version__
+from .doctor import doctor
+from .starters import new
 from ..engine.config import nearest
+from ..engine.failures import FAILED_NOTE, RunFailed
 
 USAGE = """\
 Train generative models, on one CPU or many GPUs.
@@ -28,11 +31,14 @@ Train generative models, on one CPU or many GPUs.
   trainlab sample RUN [--data PATH] --out DIR    new outputs as ordinary files
   trainlab watch RUN                             follow a run from any terminal
   trainlab report RUN [--out FILE]               one self-contained HTML file
+  trainlab new [RECIPE] [--out FILE]             a starter notebook; without RECIPE, for a model of your own
+  trainlab doctor                                versions, devices, extras and a trial launch
 
 RECIPE is segmentation, text, speech, image, portrait, or module:function for your own. RUN is the --out of a training.
-Every verb takes --json and --config FILE. For all its options, add --help after RECIPE or RUN."""
+For all of a verb's options, add --help after RECIPE or RUN. They may come from --config FILE; --json prints JSON."""
 _VERBS = {"train": "train", "check": "check", "prepare": "prepare", "eval": "evaluate", "sample": "sample"}
 _VERBS |= {"watch": "watch", "report": "report"}
+_WITHOUT_TORCH = {"new": new, "doctor": doctor}
 
 # %% ../../nbs/cli/03_main.ipynb #bf20474d
 @contextmanager
@@ -74,11 +80,13 @@ def as_lines(result: dict[str, Any], indent: str = "") -> Iterator[str]:
             text = (", ".join(map(str, value)) or "none") if isinstance(value, list) else str(value)
             yield f"{indent}{name:{width}}  " + (f"{value:.4g}" if isinstance(value, float) else text)
 
-# %% ../../nbs/cli/03_main.ipynb #af8d5ce9
+# %% ../../nbs/cli/03_main.ipynb #24b6f998
 def _dispatch(words: list[str]) -> dict[str, Any]:
     verb, *rest = words
+    if verb in _WITHOUT_TORCH:
+        return _WITHOUT_TORCH[verb](rest)
     if verb not in _VERBS:
-        raise ValueError(f"{verb} is not a command. {nearest(verb, _VERBS)}")
+        raise ValueError(f"{verb} is not a command. {nearest(verb, [*_VERBS, *_WITHOUT_TORCH])}")
     if not rest or rest[0].startswith("-"):
         wanted = "a recipe, such as segmentation" if verb in ("train", "check", "prepare") else "a run's folder"
         raise ValueError(f"`trainlab {verb}` needs {wanted}, as its first word. See `trainlab --help`.")
@@ -88,8 +96,6 @@ def _dispatch(words: list[str]) -> dict[str, Any]:
 
 
 def _explain(error: Exception) -> int:
-    from trainlab.engine.run import FAILED_NOTE, RunFailed
-
     in_training = any(note.startswith(FAILED_NOTE) for note in getattr(error, "__notes__", []))
     if in_training or not isinstance(error, ValueError | OSError | RunFailed):
         traceback.print_exception(error)
@@ -103,7 +109,7 @@ def main(argv: list[str] | None = None) -> int:
     if words == ["--version"]:
         print(f"trainlab {__version__}")
         return 0
-    if not words or {"-h", "--help"} & set(words[:2]):
+    if not words or ({"-h", "--help"} & set(words[:2]) and words[0] not in _WITHOUT_TORCH):
         print(USAGE, file=sys.stdout if words else sys.stderr)
         return 0 if words else 2
     wants_json = "--json" in words
@@ -118,5 +124,7 @@ def main(argv: list[str] | None = None) -> int:
         if wants_json:
             print(as_json({"error": str(error)}))
         return status
-    print(as_json(result) if wants_json else "\n".join(as_lines({k: v for k, v in result.items() if k != "metrics"})))
-    return 0
+    if os.environ.get("RANK", "0") == "0" or "LOCAL_RANK" not in os.environ:  # under a launcher, one rank speaks
+        lines = as_lines({name: value for name, value in result.items() if name != "metrics"})
+        print(as_json(result) if wants_json else "\n".join(lines))
+    return 0 if result.get("ok", True) else 1

@@ -43,7 +43,7 @@ def options_of(function: Callable[..., Any], without: Collection[str] = ()) -> d
             options[name] = Option(name, hints.get(name, guess), helps.get(name, ""), p.default is p.empty)
     return options
 
-# %% ../../nbs/cli/00_options.ipynb #84b9be1f
+# %% ../../nbs/cli/00_options.ipynb #1767df14
 class Parser(argparse.ArgumentParser):
     def __init__(self, prog: str, description: str | None = None, **rest: Any) -> None:
         super().__init__(prog, description=description, allow_abbrev=False, **rest)
@@ -59,6 +59,7 @@ class Parser(argparse.ArgumentParser):
             if self.options.setdefault(option.name, option) is not option:
                 continue
             choices = [c for kind in alternatives(option.kind) if get_origin(kind) is Literal for c in get_args(kind)]
+            choices = ["N"] * bool(choices and int in alternatives(option.kind)) + choices
             how: dict[str, Any] = {"metavar": "|".join(map(str, choices)) or option.name.split("_")[-1].upper()}
             if bool in alternatives(option.kind):
                 how = {"action": argparse.BooleanOptionalAction}

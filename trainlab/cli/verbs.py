@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['builtin', 'users_function', 'train', 'check', 'prepare', 'watch', 'report', 'evaluate', 'sample']
 
-# %% ../../nbs/cli/02_verbs.ipynb #ae82a199
+# %% ../../nbs/cli/02_verbs.ipynb #897e142a
 import os
 import pkgutil
 import sys
@@ -23,6 +23,7 @@ from ..engine.experiment import Experiment
 from ..engine.fit import fit
 from ..engine.run import Run
 from ..engine.seeds import seed_all
+from ..engine.signals import Terminated
 from ..engine.stages import Stages
 
 # %% ../../nbs/cli/02_verbs.ipynb #d15659ec
@@ -80,7 +81,7 @@ def _read(prog: str, about: Any, words: list[str], groups: dict[str, dict[str, O
             parser.error(f"{option.flag} is required ({option.help or 'it has no default'})")
     return given
 
-# %% ../../nbs/cli/02_verbs.ipynb #70e69f21
+# %% ../../nbs/cli/02_verbs.ipynb #52afe242
 def train(target: str, words: list[str]) -> dict[str, Any]:
     commands = None if ":" in target else builtin(target)
     make = commands.experiment if commands else users_function(target)
@@ -92,7 +93,10 @@ def train(target: str, words: list[str]) -> dict[str, Any]:
     seed_all(given.get("seed", 0), "initial weights")
     experiment = _as_experiment(make(**{k: v for k, v in given.items() if k in own or k in config}), target)
     experiment.settings.setdefault("out", Path("runs", target.rpartition(":")[2].lower()))
-    run = experiment.fit(**{name: value for name, value in given.items() if name in training})
+    try:
+        run = experiment.fit(**{name: value for name, value in given.items() if name in training})
+    except Terminated as ending:
+        run = Run(ending.out)
     previews = [str(preview.path) for preview in run.previews()]
     return {"out": str(run.path), "status": run.status, "step": run.step, "previews": previews, "metrics": run.latest}
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from .posthoc import LENGTHS, exponent, power_decay
 
-# %% ../../nbs/engine/08_averages.ipynb #181c8513
+# %% ../../nbs/engine/08_averages.ipynb #e8c16a05
 def _widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))  # half precision would round each move to zero
 
@@ -24,49 +24,40 @@ class Averages:
     """An average of a model's trainable parameters per decay rate; with `powers`, also those of post-hoc EMA."""
 
     def __init__(self, model: nn.Module, rates: Sequence[float], powers: bool = False) -> None:
-        self.parameters = {name: p.detach() for name, p in model.named_parameters() if p.requires_grad}
-        self._names = {
-            name: p.data_ptr() for name, p in model.named_parameters(remove_duplicate=False) if p.requires_grad
-        }
-        self.values = {rate: [_widened(p).clone() for p in self.parameters.values()] for rate in rates}
-        self._exponents = {f"power{length}": exponent(length) for length in LENGTHS if powers}
-        self.powers = {name: [_widened(p).clone() for p in self.parameters.values()] for name in self._exponents}
+        places = {id(p): n for n, p in enumerate(p for p in model.parameters() if p.requires_grad)}
+        self._parameters = [p.detach() for p in model.parameters() if p.requires_grad]
+        self._places = {k: places[id(v)] for k, v in model.state_dict(keep_vars=True).items() if id(v) in places}
+        self._rates, self.powers = rates, {f"power{length}": exponent(length) for length in LENGTHS if powers}
+        keys: list[float | str] = [*rates, *self.powers]
+        self.values = {key: [_widened(p).clone() for p in self._parameters] for key in keys}
+        self._narrow = any(_widened(p) is not p for p in self._parameters)
+
+    def _move(self, key: float | str, decay: float) -> None:
+        targets = [_widened(p) for p in self._parameters] if self._narrow else self._parameters
+        torch._foreach_lerp_(self.values[key], targets, 1 - decay)
 
     def update(self, warming_at: int | None = None) -> None:
         """Move each average towards the weights; with warm-up, given the step."""
-        most = 1.0 if warming_at is None else (1 + warming_at) / (10 + warming_at)
-        for rate, average in self.values.items():
-            torch._foreach_lerp_(average, [_widened(p) for p in self.parameters.values()], 1 - min(rate, most))
+        for rate in self._rates:
+            self._move(rate, rate if warming_at is None else min(rate, (1 + warming_at) / (10 + warming_at)))
 
     def update_powers(self, step: int) -> None:
-        for name, gamma in self._exponents.items():
-            torch._foreach_lerp_(
-                self.powers[name], [_widened(p) for p in self.parameters.values()], 1 - power_decay(gamma, step)
-            )
+        for name, gamma in self.powers.items():
+            self._move(name, power_decay(gamma, step))
 
-    def snapshot(self) -> dict[str, dict[str, Tensor]]:
-        """The power-function averages, each by every name of its parameters."""
-        places = {p.data_ptr(): n for n, p in enumerate(self.parameters.values())}
-        return {
-            key: {name: values[places[at]] for name, at in self._names.items()} for key, values in self.powers.items()
-        }
+    def state(self, key: float | str, raw: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """An average under every name of its parameters, tied ones included, laid over the `state_dict` `raw`."""
+        return {**(raw or {}), **{name: self.values[key][place] for name, place in self._places.items()}}
 
     def restore(self, key: float | str, state: Mapping[str, Any]) -> None:
-        for name, value in zip(
-            self.parameters, self.powers[key] if isinstance(key, str) else self.values[key], strict=True
-        ):
+        for name, value in self.state(key).items():
             if name in state and state[name].shape == value.shape:
                 value.copy_(state[name])
-
-    def state(self, rate: float, raw: Mapping[str, Any]) -> dict[str, Any]:
-        """The `state_dict` `raw` with this average in place of the parameters, tied ones included."""
-        by_memory = {p.data_ptr(): value for p, value in zip(self.parameters.values(), self.values[rate], strict=True)}
-        return {name: by_memory.get(v.data_ptr(), v) if isinstance(v, Tensor) else v for name, v in raw.items()}
 
     @contextmanager
     def applied(self, rate: float) -> Iterator[None]:
         """Put an average into the model for a while."""
-        parameters = list(self.parameters.values())
+        parameters = self._parameters
         raw = [p.clone() for p in parameters]
         try:
             torch._foreach_copy_(parameters, self.values[rate])

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['EXTRAS', 'PATIENCE', 'check_trackers', 'Copier', 'start_copier', 'await_copiers']
 
-# %% ../../nbs/engine/35_copiers.ipynb #707bb829
+# %% ../../nbs/engine/35_copiers.ipynb #06b7eb58
 import os
 import subprocess
 import sys
@@ -18,11 +18,12 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from .directory import RunDirectory
+from .extras import missing
 
 EXTRAS = {"wandb": ("gradients", "checkpoints"), "tensorboard": ("gradients",)}
 PATIENCE = 60.0  # seconds for which `fit` waits, after training, for its trackers to catch up
 
-# %% ../../nbs/engine/35_copiers.ipynb #c3bb7ea1
+# %% ../../nbs/engine/35_copiers.ipynb #defa91cb
 def check_trackers(given: str | Sequence[str] | None) -> tuple[str, ...]:
     specs = tuple(str(spec).lower() for spec in ([given] if isinstance(given, str) else given or ()))
     for name, *extras in (spec.split("+") for spec in specs):
@@ -32,7 +33,7 @@ def check_trackers(given: str | Sequence[str] | None) -> tuple[str, ...]:
                 "histograms, and to wandb +checkpoints for artifacts."
             )
         if find_spec(name) is None:
-            raise ValueError(f"The package {name} is not installed. In trainlab's folder, run: pip install '.[{name}]'")
+            raise missing(name, name)
     return specs
 
 # %% ../../nbs/engine/35_copiers.ipynb #51c31023

@@ -5,16 +5,18 @@
 # %% auto #0
 __all__ = ['Experiment']
 
-# %% ../../nbs/engine/24_experiment.ipynb #84682207
+# %% ../../nbs/engine/24_experiment.ipynb #16152a0e
 from dataclasses import dataclass, field
 from typing import Any
 
+from .checks import checked_job
 from .data import Examples
-from .fit import fit
+from .fit import fit, with_defaults
+from .processes import Group, launched_together
 from .recipe import Recipe
 from .run import Run
 
-# %% ../../nbs/engine/24_experiment.ipynb #ef2fed36
+# %% ../../nbs/engine/24_experiment.ipynb #b8e3ebdd
 @dataclass
 class Experiment:
     recipe: Recipe
@@ -26,14 +28,19 @@ class Experiment:
         """`tl.fit` with these settings, overridden by `changes`."""
         return fit(self.recipe, self.train, self.valid, **self.arguments(**changes))
 
+    def check_arguments(self, **changes: Any) -> None:
+        """Raise what `fit` would about these settings and this data, without touching any folder."""
+        checked_job(self.recipe, self.train, self.valid, changes["out"], with_defaults(**self.arguments(**changes)))
+
     def arguments(self, **changes: Any) -> dict[str, Any]:
         """The settings under `changes`. Giving `steps` or `epochs` replaces either."""
         settings = dict(self.settings)
         if changes.get("steps") is not None or changes.get("epochs") is not None:
             settings |= {"steps": None, "epochs": None}
-        batch_size, processes = (changes.get(k, settings.get(k, v)) for k, v in (("batch_size", 32), ("processes", 1)))
+        asked = with_defaults(**settings | changes)
+        batch_size, processes = asked["batch_size"], Group.join().size if launched_together() else asked["processes"]
         if "batch_size" not in changes and isinstance(processes, int) and batch_size < processes:
             batch_size = settings["batch_size"] = processes  # a preset's batch must not rule out a machine
-        if (settings.get("micro_batch") or 0) * processes > batch_size:
+        if isinstance(size := settings.get("micro_batch"), int) and size * processes > batch_size:
             settings["micro_batch"] = None  # it was a limit for a larger batch
         return settings | changes

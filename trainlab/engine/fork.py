@@ -5,21 +5,23 @@
 # %% auto #0
 __all__ = ['fork']
 
-# %% ../../nbs/engine/33_fork.ipynb #7218c44a
+# %% ../../nbs/engine/33_fork.ipynb #0c5ea5c0
 import inspect
 import os
 import shutil
 from typing import Any
 
+from .checkpoints import Checkpoints
+from .checks import checked_job
 from .config import nearest
-from .directory import RunDirectory, read_json, step_folders, write_json
-from .fit import checked_job, fit
-from .history import append_row, append_start
+from .directory import RunDirectory, append_text, read_json, step_folders, write_json
+from .fit import fit
+from .history import append_start, row_line
 from .revival import config_fields, revive, settings_at
 from .run import Run
 from .steering import with_rate
 
-# %% ../../nbs/engine/33_fork.ipynb #56f79d31
+# %% ../../nbs/engine/33_fork.ipynb #b0129285
 def _branch(parent: Run, step: int, child: RunDirectory, lr: float | None) -> None:
     source, record = parent.directory, parent.directory.record()
     record["changes"] = [change for change in record["changes"] if change["step"] < step]
@@ -32,9 +34,7 @@ def _branch(parent: Run, step: int, child: RunDirectory, lr: float | None) -> No
     identity["facts"] |= {name: repr(value) for name, value in then.items() if name in identity["facts"]}
     write_json(child.identity_file, identity)
     append_start(child.metrics_file, 0)
-    for logged, row in parent.rows().items():
-        if logged <= step:
-            append_row(child.metrics_file, logged, row)
+    append_text(child.metrics_file, "".join(row_line(n, row) for n, row in parent.rows().items() if n <= step))
     earlier = [f for home in (source.media, source.snapshots) for when, f in step_folders(home).items() if when <= step]
     for folder in (folder for folder in [*earlier, source.assets] if folder.is_dir()):
         shutil.copytree(folder, child.path / folder.relative_to(source.path))
@@ -62,11 +62,13 @@ def fork(parent: Run, out: str | os.PathLike[str], which: str | int, changes: di
         raise ValueError(f"out={child.path} is the parent itself. Give the fork a folder of its own.")
     begun = None if changes.get("overwrite") else _begun_at(child, parent, which)
     step = begun or parent.find(which)
+    if not begun:
+        Checkpoints(parent.directory.checkpoints).require_sound(step)
     experiment = revive(parent, **{name: value for name, value in changes.items() if name in own})
     given = {name: value for name, value in changes.items() if name not in own and name != "overwrite"}
-    inherited = vars(settings_at(parent, step)) | {"steps": parent.settings["steps"]}
+    inherited = settings_at(parent, step).arguments() | {"steps": parent.settings["steps"]}
     experiment.settings = inherited | experiment.settings
-    if given.keys() & {"batch_size", "processes"}:
+    if given.keys() & {"batch_size", "processes"} and inherited["micro_batch"] != "auto":
         experiment.settings["micro_batch"] = None
 
     # Every check comes before anything is written or deleted.

@@ -5,37 +5,41 @@
 # %% auto #0
 __all__ = ['Plan', 'decide', 'begin']
 
-# %% ../../nbs/engine/20_plan.ipynb #863ac950
+# %% ../../nbs/engine/20_plan.ipynb #132c44f4
 import platform
 import subprocess
 import time
-from dataclasses import asdict, dataclass, field
+import warnings
+from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from .. import __version__
 from .checkpoints import Checkpoints
+from .checks import in_lockstep
 from .directory import FORMAT, read_json, remove_folder, step_folders, sync, write_json
+from .export import WEIGHTS
 from .history import append_start
 from .identity import Change, config_of, differences, identify, side_by_side
-from .loop import Job
+from .job import Job
 from .recipe import Recipe
 from .run import Run
 from .settings import gives_all_work
 from .steering import with_rate
 from .weights import match, own_state, read_weights_file, save_state
 
-# %% ../../nbs/engine/20_plan.ipynb #eee9d7ae
+# %% ../../nbs/engine/20_plan.ipynb #cba35a50
 @dataclass
 class Plan:
     identity: dict[str, Any]
     messages: list[str] = field(default_factory=list)
     changes: list[Change] = field(default_factory=list)
     trains: bool = True
+    damaged: dict[int, str] = field(default_factory=dict)  # checkpoints that are passed over, and why
 
 
-def decide(job: Job, *, overwrite: bool, allow_changes: bool, micro_batch_given: bool) -> Plan:
+def decide(job: Job, overwrite: bool, allow_changes: bool, micro_batch_given: bool) -> Plan:
     """Settle where `job` starts and with what microbatch, and load `init_from` into a recipe that starts afresh."""
     directory, settings = job.directory, job.settings
     plan = Plan(identify(job.recipe, job.train, job.valid, settings))
@@ -48,7 +52,7 @@ def decide(job: Job, *, overwrite: bool, allow_changes: bool, micro_batch_given:
             plan.messages.append(_initialise(job, Path(settings.init_from).expanduser()))
         return plan
 
-    job.start, old = saved[-1], directory.record()["settings"]
+    job.start, old = _newest_sound(job, plan), directory.record()["settings"]
     plan.changes = differences(read_json(directory.identity_file), plan.identity)
     if job.start < old["steps"] and settings.steps < old["steps"]:
         plan.changes.append(Change("steps", str(old["steps"]), str(settings.steps)))
@@ -75,10 +79,11 @@ def decide(job: Job, *, overwrite: bool, allow_changes: bool, micro_batch_given:
         stretch = f"; the {settings.schedule} schedule is stretched to the new total" if decays else ""
         plan.messages.append(f"Extending it from {old['steps']} to {settings.steps} steps{stretch}.")
         plan.changes.append(Change("steps", str(old["steps"]), str(settings.steps)))
-    kept = old["micro_batch"]
+    starts = directory.record()["settings_by_start"]
+    kept = next(entry["settings"]["micro_batch"] for entry in reversed(starts) if entry["start"] <= job.start)
+    as_before = replace(settings, micro_batch=kept)
     fits = settings.batch_size == old["batch_size"] and gives_all_work(settings.batch_size, kept, settings.processes)
-    fits = fits and not (job.recipe.gathers and -(-settings.batch_size // kept) % settings.processes)
-    if fits and not micro_batch_given:
+    if fits and not micro_batch_given and not (in_lockstep(job) and as_before.passes % settings.processes):
         settings.micro_batch = kept
     if settings.micro_batch != kept:
         plan.messages.append(
@@ -88,17 +93,30 @@ def decide(job: Job, *, overwrite: bool, allow_changes: bool, micro_batch_given:
     return plan
 
 
+def _newest_sound(job: Job, plan: Plan) -> int:
+    store = Checkpoints(job.directory.checkpoints)
+    for step in reversed(store.steps()):
+        if (damage := store.damage(step)) is None:
+            return step
+        plan.damaged[step] = damage
+    raise ValueError(
+        f"No checkpoint of {job.directory.path} is sound: {'; '.join(plan.damaged.values())}. Nothing was touched. "
+        "Restore one from a copy, or start again with overwrite=True."
+    )
+
+
 def _initialise(job: Job, source: Path) -> str:
     if not source.exists():
         raise FileNotFoundError(f"init_from={source} does not exist. Give a run's folder or a weights file.")
-    fitting, unmatched = match(job.recipe, Run(source).weights() if source.is_dir() else read_weights_file(source))
+    file = source / WEIGHTS if (source / WEIGHTS).is_file() and not (source / "run.json").exists() else source
+    fitting, unmatched = match(job.recipe, Run(source).weights() if file.is_dir() else read_weights_file(file))
     listing = "".join(f"\n  {line}" for line in unmatched)
     if not fitting:
         raise ValueError(f"No tensor of init_from={source} fits the recipe by name and shape:{listing:.2000}")
     job.recipe.load_state_dict(fitting, strict=False)
     return f"Took {len(fitting)} tensors from {source}." + (f" Unmatched:{listing}" if unmatched else "")
 
-# %% ../../nbs/engine/20_plan.ipynb #aacd1d7b
+# %% ../../nbs/engine/20_plan.ipynb #74f3bcf2
 def _git_commit() -> str | None:
     try:
         answer = subprocess.run(["git", "rev-parse", "HEAD"], capture_output=True, text=True, timeout=5, check=True)
@@ -135,12 +153,18 @@ def _save_initial(job: Job) -> None:
         save_state(state, job.directory.initial_file)
 
 
+def _warn(job: Job, text: str) -> None:
+    job.directory.warn(text)
+    warnings.warn(text, stacklevel=1)
+
+
 def begin(job: Job, plan: Plan) -> None:
     """Make the directory ready for `job`. The caller holds its lock."""
     directory, cls = job.directory, type(job.recipe)
     earlier = directory.record() if job.start else {}
     if not job.start:
         directory.clear()
+    changes = [c for c in earlier.get("changes", []) if c["what"] != "micro_batch" or c["step"] <= job.start]
     record = {
         "format": FORMAT,
         "status": "running",
@@ -148,7 +172,7 @@ def begin(job: Job, plan: Plan) -> None:
         "recipe": {"module": cls.__module__, "class": cls.__name__, "config": config_of(job.recipe)},
         "data": source if isinstance(source := getattr(job.train, "source", None), str) else None,
         "settings": job.settings.record(),
-        "changes": earlier.get("changes", []) + [{"step": job.start, **asdict(change)} for change in plan.changes],
+        "changes": changes + [{"step": job.start, **asdict(change)} for change in plan.changes],
         "steering": _steering(job, plan, earlier.get("steering", [])),
         "settings_by_start": [
             *(entry for entry in earlier.get("settings_by_start", []) if entry["start"] < job.start),
@@ -160,6 +184,7 @@ def begin(job: Job, plan: Plan) -> None:
         "git_commit": _git_commit(),
     }
     write_json(directory.record_file, record)
+    directory.logs.mkdir(exist_ok=True)
     if not job.start or any(change.what not in ("steps", "micro_batch") for change in plan.changes):
         _save_assets(job)
     if plan.changes or not job.start:
@@ -170,9 +195,14 @@ def begin(job: Job, plan: Plan) -> None:
     leftovers = [folder for home in homes for step, folder in step_folders(home).items() if step > job.start]
     for folder in [*leftovers, directory.requests, *directory.path.glob("*/.step-*.partial")]:
         remove_folder(folder)
-    for file in [directory.stop_file, *directory.logs.glob("error-*.json")]:
+    for file in [directory.stop_file, *directory.logs.glob("error-*"), *directory.logs.glob("hang-*")]:
         file.unlink(missing_ok=True)
-    append_start(directory.metrics_file, job.start)
+    for step, damage in plan.damaged.items():
+        remove_folder(aside := directory.checkpoints / f"damaged-step-{step}")
+        (directory.checkpoints / f"step-{step}").rename(aside)
+        _warn(job, f"{damage}. It is now {aside.name}, and training resumes from step {job.start}.")
+    if append_start(directory.metrics_file, job.start):
+        _warn(job, f"{directory.metrics_file} ended in half a line, which is dropped.")
     write_json(directory.progress_file, {"step": job.start, "activity": "starting"})
     for message in plan.messages:
         directory.log(message)

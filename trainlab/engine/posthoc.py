@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['LENGTHS', 'exponent', 'power_decay', 'combination', 'rebuild']
 
-# %% ../../nbs/engine/31_posthoc.ipynb #18879b42
+# %% ../../nbs/engine/31_posthoc.ipynb #b16decbd
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from .checkpoints import Checkpoints
 from .directory import RunDirectory, step_folders
 from .settings import real_number
-from .weights import load_state
 
 LENGTHS = (0.05, 0.1)  # those that training tracks
 
@@ -38,7 +38,7 @@ def combination(stored: Sequence[tuple[int, float]], step: int, length: float) -
     shares = np.linalg.lstsq(table, _overlap(t, gamma, np.array(float(step)), np.array(exponent(length))))[0]
     return shares / shares.sum()
 
-# %% ../../nbs/engine/31_posthoc.ipynb #54390eeb
+# %% ../../nbs/engine/31_posthoc.ipynb #f422a874
 def rebuild(directory: RunDirectory, step: int, length: float, raw: dict[str, Any]) -> dict[str, Any]:
     """The `state_dict` `raw` of checkpoint `step`, with the average of `length` for its trained parameters."""
     folders = {when: folder for when, folder in step_folders(directory.snapshots).items() if when < step}
@@ -49,6 +49,6 @@ def rebuild(directory: RunDirectory, step: int, length: float, raw: dict[str, An
         )
     stored, sums = [(when, own) for when in folders for own in LENGTHS], dict[str, Any]()
     for share, (when, own) in zip(combination(stored, step, length), stored, strict=True):
-        for name, value in load_state(folders[when] / f"power{own}.safetensors").items():
+        for name, value in Checkpoints(folders[when].parent).load(when, f"power{own}").items():
             sums[name] = sums.get(name, 0) + float(share) * value.double()
     return raw | {name: value.to(raw[name].dtype) for name, value in sums.items()}

@@ -6,7 +6,7 @@
 __all__ = ['Loss', 'as_loss', 'Phase', 'Recipe', 'Progress', 'progress', 'at', 'gather', 'batch_noise', 'begin_training',
            'evaluating']
 
-# %% ../../nbs/engine/01_recipe.ipynb #fcdf7281
+# %% ../../nbs/engine/01_recipe.ipynb #6a732f7a
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -18,16 +18,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.data import default_collate
 
+from .collate import collate
 from .previews import Preview
 from .processes import Group
 from .seeds import derive_seed
 
-# %% ../../nbs/engine/01_recipe.ipynb #51e04cb5
+# %% ../../nbs/engine/01_recipe.ipynb #141aa103
 @dataclass
 class Loss:
     """A mean `value` over `weight` things (by default, the examples in the batch).
+
+    The weight is read in every step, so on a GPU it is best a plain number, such as one that `collate` counted.
 
     `logs` are further means for the history; one that averages a different number of things is itself a `Loss`.
     `notes` are gathered from every microbatch on every rank and handed to `Recipe.after_step`.
@@ -67,11 +69,12 @@ class Phase:
     clip: float | None = None  # default: the `clip` given to `fit`
     every: int = 1  # takes its turn on steps that are multiples of this
 
-# %% ../../nbs/engine/01_recipe.ipynb #97de1c9c
+# %% ../../nbs/engine/01_recipe.ipynb #a5734905
 class Recipe(nn.Module):
     """Networks and a loss. An optional `config` attribute, a dataclass or a dict, is recorded with the run."""
 
     gathers = False  # set it if the loss calls `gather`
+    shapes_vary = False  # set it if batches differ in shape, and `compile` builds for all shapes at once
 
     def loss(self, batch: Any) -> Tensor | Loss:
         """A scalar mean over the batch's examples, or a `Loss`."""
@@ -84,7 +87,7 @@ class Recipe(nn.Module):
 
     def collate(self, items: list[Any]) -> Any:
         """Join examples into a batch. It may run in a data worker, so it should not use the networks."""
-        return default_collate(items)
+        return collate(items)
 
     def previews(self, batch: Any) -> Mapping[str, Preview]:
         """Samples to show, from the same few examples and the same noise each time."""
@@ -104,6 +107,15 @@ class Recipe(nn.Module):
     def frozen_modules(self) -> Iterable[nn.Module]:
         """Submodules that only help: kept in evaluation mode, and neither trained, saved nor averaged."""
         return ()
+
+    def networks(self) -> Iterable[nn.Module]:
+        """What `compile=True` compiles: by default the outermost submodules that have a `forward` and are trained."""
+        waiting = list(self.children())
+        while waiting:
+            if type(module := waiting.pop()).forward is nn.Module.forward:
+                waiting += module.children()
+            elif any(parameter.requires_grad for parameter in module.parameters()):
+                yield module
 
     def save_assets(self, folder: Path) -> None:
         """Write what the model cannot be used without, such as a tokeniser, into the run's `assets` folder."""

@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['watching', 'Replay', 'replay']
 
-# %% ../../nbs/engine/34_replay.ipynb #11abf89d
+# %% ../../nbs/engine/34_replay.ipynb #62899c78
 import copy
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -20,28 +20,20 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from .checkpoints import Checkpoints
-from .data import Loader, Part, deal, indices_of
+from .data import Loader, Part, deal, indices_of, tensors_in
 from .experiment import Experiment
-from .loop import restored
 from .processes import Group, default_device
 from .recipe import Recipe
 from .revival import drift, settings_at
 from .run import Run
 from .seeds import borrowed_generators
 from .settings import whole_number
+from .trainer import Trainer
 from .weights import load_state, own_state
 
-# %% ../../nbs/engine/34_replay.ipynb #f3355872
-def _tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors(item)
-
-
+# %% ../../nbs/engine/34_replay.ipynb #8bca1bd1
 def _spoilt(value: Any) -> bool:
-    return any(x.is_floating_point() and not (x < math.inf).all() for x in _tensors(value))
+    return any(x.is_floating_point() and not (x < math.inf).all() for x in tensors_in(value))
 
 
 @contextmanager
@@ -71,7 +63,7 @@ def watching(model: nn.Module, debug: bool = False) -> Iterator[list[str]]:
                 hooks.enter_context(parameter.register_hook(partial(backward, name)))
         yield found
 
-# %% ../../nbs/engine/34_replay.ipynb #a42373e4
+# %% ../../nbs/engine/34_replay.ipynb #e4b37da0
 @dataclass(repr=False)
 class Replay:
     step: int
@@ -120,6 +112,7 @@ def replay(run: Run, step: int, experiment: Experiment, debug: bool) -> Replay:
         settings = dataclasses.replace(settings_at(run, number), **experiment.settings)
         if settings.schedule == "function":
             raise ValueError(f"{run.path} had a function as its schedule. Pass it as schedule=.")
+        settings.compile = False
         settings.micro_batch *= settings.processes if recipe.gathers else 1
         return settings
 
@@ -134,13 +127,13 @@ def replay(run: Run, step: int, experiment: Experiment, debug: bool) -> Replay:
         group = Group(default_device())
         if not start:
             recipe.load_state_dict(load_state(directory.initial_file), strict=False)
-        trainer = restored(recipe, settings_for(step), group, Checkpoints(directory.checkpoints), start)
+        else:
+            Checkpoints(directory.checkpoints).require_sound(start)
+        trainer = Trainer.restored(recipe, settings_for(step), group, Checkpoints(directory.checkpoints), start)
         trainer.steering = directory.record()["steering"]
         for number in tqdm(range(start + 1, step), "Catching up", delay=2, leave=False, disable=None):
             trainer.step(number, microbatches(number), report=False)
         before, last = copy.deepcopy(own_state(recipe)), microbatches(step)
-        for phase in trainer.phases:
-            phase.skipped_in_a_row = -math.inf  # type: ignore[assignment]  # a replay reports, and does not give up
         with watching(recipe, debug) as found:
             metrics = trainer.step(step, copy.deepcopy(last), report=True)
         recipe.load_state_dict(before, strict=False)

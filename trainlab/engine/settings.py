@@ -40,7 +40,7 @@ def even_share(batch_size: int, processes: int) -> int:
     size = math.ceil(batch_size / processes)
     return size if gives_all_work(batch_size, size, processes) else batch_size // processes
 
-# %% ../../nbs/engine/04_settings.ipynb #f39fc43a
+# %% ../../nbs/engine/04_settings.ipynb #00ee325e
 FREE_TO_CHANGE = (
     "processes",
     "micro_batch",
@@ -50,6 +50,11 @@ FREE_TO_CHANGE = (
     "sample_every",
     "save_every",
     "trackers",
+    "auto_micro_batch",
+    "shard",
+    "compile",
+    "timeout",
+    "profile",
 )
 
 
@@ -79,6 +84,22 @@ class Settings:
     workers: int
     trackers: tuple[str, ...]
     init_from: str | None
+    auto_micro_batch: bool = False
+    shard: bool = False
+    compile: bool = False
+    timeout: float | None = None
+    profile: int = 0
+
+    @property
+    def passes(self) -> int:
+        """Microbatches per step, over all processes."""
+        return math.ceil(self.batch_size / self.micro_batch)
+
+    def arguments(self) -> dict[str, Any]:
+        """The settings as arguments of `fit`."""
+        values = dict(vars(self))
+        automatic = values.pop("auto_micro_batch")
+        return values | {"micro_batch": "auto" if automatic else self.micro_batch}
 
     def record(self) -> dict[str, Any]:
         """The settings as JSON values."""
@@ -114,7 +135,7 @@ def _micro_batch(given: Any, batch_size: int, processes: int) -> int:
             f"batch_size={batch_size} cannot be shared by processes={processes}. Use a larger batch or fewer."
         )
     share = even_share(batch_size, processes)
-    size = share if given is None else whole_number("micro_batch", given, 1)
+    size = share if given in (None, "auto") else whole_number("micro_batch", given, 1)
     if size > batch_size or not gives_all_work(batch_size, size, processes):
         raise ValueError(
             f"micro_batch={size} is too large to give each of processes={processes} a part of "
@@ -125,9 +146,12 @@ def _micro_batch(given: Any, batch_size: int, processes: int) -> int:
 
 def make_settings(examples: int, **given: Any) -> Settings:
     """Check the plain arguments of `fit` for a training set of `examples` items, and fill in the defaults."""
-    for name, least in dict(batch_size=1, processes=1, seed=0, warmup=0, keep=0, workers=0).items():
+    for name, least in dict(batch_size=1, processes=1, seed=0, warmup=0, keep=0, workers=0, profile=0).items():
         given[name] = whole_number(name, given[name], least)
     steps = given["steps"] = _total_steps(given["steps"], given.pop("epochs"), examples, given["batch_size"])
+    given["auto_micro_batch"] = given["micro_batch"] == "auto"
+    given["shard"], given["compile"] = bool(given["shard"]), bool(given["compile"])
+    given["timeout"] = None if given["timeout"] is None else real_number("timeout", given["timeout"], 0, 1e8)
     given["micro_batch"] = _micro_batch(given["micro_batch"], given["batch_size"], given["processes"])
     for name in ("schedule", "log_every", "valid_every", "sample_every", "save_every"):
         given[name] = _in_steps(given[name], examples, given["batch_size"])
@@ -139,8 +163,8 @@ def make_settings(examples: int, **given: Any) -> Settings:
     rates = given["ema"] if isinstance(given["ema"], list | tuple) else [] if given["ema"] is None else [given["ema"]]
     given["ema"] = tuple(sorted({real_number("ema", rate, 0, 1) for rate in rates}))
     check_schedule(given["schedule"])
-    if given["precision"] not in ("fp32", "bf16", "fp16"):
-        raise ValueError(f"precision={given['precision']!r} is unknown. Use 'fp32', 'bf16' or 'fp16'.")
+    if given["precision"] not in ("fp32", "tf32", "bf16", "fp16"):
+        raise ValueError(f"precision={given['precision']!r} is unknown. Use 'fp32', 'tf32', 'bf16' or 'fp16'.")
     if not isinstance(given["monitor"], str) or "/" not in given["monitor"]:
         raise ValueError(
             f"monitor={given['monitor']!r} is not a column of the history. "

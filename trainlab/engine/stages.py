@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Stages']
 
-# %% ../../nbs/engine/29_stages.ipynb #a50d85dd
+# %% ../../nbs/engine/29_stages.ipynb #5f246179
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,10 +14,11 @@ from typing import Any
 
 from .directory import RunDirectory, read_json, write_json
 from .experiment import Experiment
+from .processes import Group
 from .run import Run
 from .shards import glimpse
 
-# %% ../../nbs/engine/29_stages.ipynb #425041b2
+# %% ../../nbs/engine/29_stages.ipynb #786c50b7
 @dataclass
 class Stages:
     """`makers` build each stage's experiment from the run before it, or None for the first."""
@@ -30,20 +31,27 @@ class Stages:
         changes = self.settings | changes
         if not changes.get("wait", True) or "out" not in changes:
             raise ValueError("Stages need an out, and cannot run with wait=False. Train one stage at a time for that.")
-        out, run = RunDirectory(changes.pop("out")), None
+        out, run, group = RunDirectory(changes.pop("out")), None, Group.join()
         folders = [*(out.path / "stages" / name for name in list(self.makers)[:-1]), out.path]
         out.check_usable()
-        for folder in reversed(folders) if changes.get("overwrite") else ():
-            _forget(RunDirectory(folder))
+        if live := [folder for folder in folders if RunDirectory(folder).is_live()]:
+            raise ValueError(f"{live[0]} is being trained right now. Choose another out, or stop that run.")
+        group.sum(0)  # under a launcher, every rank has looked before rank 0 writes
         for (name, make), folder in zip(self.makers.items(), folders, strict=True):
             print(f"Stage {name}", flush=True)
             experiment = make(run)
-            start: dict[str, Any] = (
-                {} if run is None else {"init_from": _start_of(folder, run, changes.get("allow_changes", False))}
-            )
-            share = max(1, (experiment.settings | changes).get("batch_size", 32) // changes.get("processes", 1))
-            limit = {"micro_batch": min(share, changes["micro_batch"])} if changes.get("micro_batch") else {}
-            run = experiment.fit(**changes | start | limit, out=folder)
+            given = changes | {"out": folder}
+            if isinstance(limit := given.pop("micro_batch", None), int):
+                experiment.settings["micro_batch"] = limit
+            elif limit:
+                given["micro_batch"] = limit
+            if run is not None:
+                given["init_from"] = _start_of(folder, run, changes.get("allow_changes", False), group)
+            elif changes.get("overwrite"):
+                experiment.check_arguments(**given)
+                for stage in reversed(folders) if group.rank == 0 else ():
+                    _forget(RunDirectory(stage))
+            run = experiment.fit(**given)
             if run.status != "finished":
                 break
         return run or Run(out.path)
@@ -58,12 +66,13 @@ def _forget(directory: RunDirectory) -> None:
         lock.release()
 
 
-def _start_of(folder: Path, before: Run, allow_changes: bool) -> str | os.PathLike[str]:
+def _start_of(folder: Path, before: Run, allow_changes: bool, group: Group) -> str | os.PathLike[str]:
     """A stage that has begun keeps the start that it recorded, so that the whole folder can be moved."""
     note = before.path / "handed-on.json"
     weights = glimpse(before.directory.checkpoints / f"step-{before.step}" / "weights.safetensors").hex()
     if not ((folder / "run.json").is_file() and Run(folder).checkpoints):
-        write_json(note, weights)
+        if group.rank == 0:
+            write_json(note, weights)
         return before.path
     if note.is_file() and read_json(note) != weights and not allow_changes:
         raise ValueError(

@@ -16,7 +16,7 @@ from tqdm import tqdm
 from ..engine.history import describe_row
 from ..engine.run import Run
 
-# %% ../../nbs/lab/01_console.ipynb #9086f063
+# %% ../../nbs/lab/01_console.ipynb #75070124
 def duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
@@ -36,12 +36,12 @@ def headline(run: Run) -> str:
 
 def latest_figures(run: Run) -> str:
     """The most recent training and validation losses."""
-    return describe_row(run.latest)
+    return describe_row(run._lately())
 
 
 def vitals(run: Run) -> str:
     """How fast a live run goes, and what it costs."""
-    progress, speed = run.directory.progress(), run.latest.get("speed/examples_per_second")
+    progress, speed = run.directory.progress(), run._lately().get("speed/examples_per_second")
     if speed is None or "memory" not in progress:
         return ""
     wait, memory = progress["data_wait"], progress["memory"] / 1e9

@@ -22,10 +22,11 @@ from .console import headline, latest_figures, vitals
 from .curves import curves_of
 from .media import as_text, picture_html, preview_outputs, previews_html
 
-# %% ../../nbs/lab/04_dashboard.ipynb #50a8a6bc
+# %% ../../nbs/lab/04_dashboard.ipynb #2018b349
 def header_html(run: Run) -> str:
     figures = f'<span style="opacity:.7">{as_text(latest_figures(run))}</span>'
     more = f'<div style="opacity:.7">{as_text(vitals(run))}</div>' if run.status == "running" else ""
+    more += "".join(f"<div>⚠ {as_text(text)}</div>" for text in run.warnings[-2:])
     title = f"<b>{as_text(run.path.name)}</b> &ensp;{as_text(headline(run))}"
     return f'<div style="line-height:1.6">{title} &ensp;{figures}{more}</div>'
 
@@ -65,7 +66,7 @@ class Steering:
         else:
             button.button_style, button.tooltip = "", ""
 
-# %% ../../nbs/lab/04_dashboard.ipynb #3ff240e2
+# %% ../../nbs/lab/04_dashboard.ipynb #b8af639f
 class Dashboard:
     def __init__(self, run: Run, live: bool = True) -> None:
         self.run, wide = run, {"max_width": "900px"}
@@ -123,7 +124,7 @@ class Dashboard:
             began = time.thread_time()
             if curves := curves_of(self.run, **choices):
                 self.curves.value, self.curves.layout.display = curves, None
-            self._next_curves = time.monotonic() + 20 * (time.thread_time() - began)
+            self._next_curves = time.monotonic() + 50 * (time.thread_time() - began)
         if steps := self.run.preview_steps:
             self._refresh_previews(steps)
 

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['Encoder', 'Tower']
 
-# %% ../../../nbs/recipes/image/00_encoder.ipynb #4e32e973
+# %% ../../../nbs/recipes/image/00_encoder.ipynb #f13c4d07
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 
 from ...blocks.layers import maybe_checkpoint
-from ...blocks.pretrained import need
+from ...engine.extras import need
 
 # %% ../../../nbs/recipes/image/00_encoder.ipynb #c976704b
 class Encoder(nn.Module):

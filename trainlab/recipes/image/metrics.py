@@ -6,7 +6,7 @@
 __all__ = ['Gaussian', 'gaussian', 'frechet', 'read_reference', 'inception', 'psnr', 'possible_edits', 'edit_accuracy',
            'digit_accuracy']
 
-# %% ../../../nbs/recipes/image/10_metrics.ipynb #2e2d6c35
+# %% ../../../nbs/recipes/image/10_metrics.ipynb #9770f311
 import math
 import zipfile
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ...blocks.files import Location, existing
 from ...blocks.pictures import as_tensor
-from ...blocks.pretrained import need
+from ...engine.extras import need
 from .tasks import COLOURS, digits
 
 Gaussian = tuple[Tensor, Tensor]  # a mean and a covariance

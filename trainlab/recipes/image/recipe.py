@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Batch', 'FlowInOne']
 
-# %% ../../../nbs/recipes/image/11_recipe.ipynb #9951cbdc
+# %% ../../../nbs/recipes/image/11_recipe.ipynb #31f1a753
 import dataclasses
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -19,8 +19,8 @@ from torch import Tensor, nn
 
 from ...blocks.flow import Velocity, flow_path, guided, solve
 from ...blocks.layers import too_big_for_previews
-from ...blocks.pretrained import need
 from ...engine.data import to_device
+from ...engine.extras import need
 from ...engine.previews import Image, Preview
 from ...engine.recipe import Loss, Recipe, batch_noise
 from .config import Config
@@ -32,7 +32,7 @@ from .velocity import VelocityNetwork
 
 Batch = Mapping[str, Tensor]
 
-# %% ../../../nbs/recipes/image/11_recipe.ipynb #471b8406
+# %% ../../../nbs/recipes/image/11_recipe.ipynb #c4c23b9f
 class FlowInOne(Recipe):
     """Batches are as `Decoded` or `Encoded` gives them. Without `frozen` parts it can train on the latter only."""
 
@@ -107,10 +107,8 @@ class FlowInOne(Recipe):
         """Each term of the loss, per row."""
         c, batch = self.config, self.encoded(batch)
         rows, shape, device = len(batch["latent"]), batch["latent"].shape[2:], batch["latent"].device
-        noise, (time, coin) = (
-            batch_noise(rows, (3, *shape), "latents").to(device),
-            batch_noise(rows, (2,), "times").to(device).T,
-        )
+        noise = to_device(batch_noise(rows, (3, *shape), "latents"), device)
+        time, coin = to_device(batch_noise(rows, (2,), "times"), device).T
         start, source, prior = self.begin(batch, noise[:, :2])
         null, t = torch.special.ndtr(coin) < c.null_rate * self.training, times_from(time, c.time_shift)
         target = swap_targets(batch["latent"][:, 0] + batch["latent"][:, 1] * noise[:, 2], null)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['EMBEDDED', 'DIGITS', 'COLOURS', 'SIDE', 'digits', 'crop', 'canvas', 'task_samples']
 
-# %% ../../../nbs/recipes/image/05_tasks.ipynb #6acdf8eb
+# %% ../../../nbs/recipes/image/05_tasks.ipynb #d49b2448
 import json
 from collections.abc import Iterator
 from functools import cache
@@ -15,7 +15,7 @@ import numpy as np
 import PIL.Image
 
 from ...blocks.pictures import as_bytes
-from ...blocks.pretrained import need
+from ...engine.extras import need
 from .drawing import draw_instruction
 
 EMBEDDED = "embedded"

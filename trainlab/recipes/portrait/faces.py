@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LABELS', 'Box', 'detector', 'box_around', 'cropped', 'faces_in', 'raw_people', 'write_faces']
 
-# %% ../../../nbs/recipes/portrait/10_faces.ipynb #2979a52a
+# %% ../../../nbs/recipes/portrait/10_faces.ipynb #0b10263e
 import json
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
@@ -21,7 +21,7 @@ from tqdm import tqdm
 from ...blocks import pictures
 from ...blocks.commands import Problem, describe_problems, unused_name
 from ...blocks.files import folders_below
-from ...blocks.pretrained import need
+from ...engine.extras import need
 from . import video
 from .people import Face
 

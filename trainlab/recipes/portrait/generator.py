@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['Batch', 'Outputs', 'Generator']
 
-# %% ../../../nbs/recipes/portrait/12_generator.ipynb #086231df
+# %% ../../../nbs/recipes/portrait/12_generator.ipynb #1490dcd0
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -21,11 +22,15 @@ from .warping import WarpNetwork
 
 Batch = Mapping[str, Tensor]
 
-# %% ../../../nbs/recipes/portrait/12_generator.ipynb #bcc95d09
+# %% ../../../nbs/recipes/portrait/12_generator.ipynb #b56b160e
 class Outputs(NamedTuple):
     flow: Tensor
     warped: Tensor
     result: Tensor  # the warped source, if there is no refinement
+
+
+def _chosen(landmarks: Tensor, points: np.ndarray) -> Tensor:
+    return landmarks[:, torch.tensor(points).to(landmarks.device, non_blocking=landmarks.is_cuda)]
 
 
 class Generator(nn.Module):
@@ -42,7 +47,7 @@ class Generator(nn.Module):
         """The masks of the eyes and of the mouth, padded by 3 and 5 pixels in 256."""
         t = self.topology
         left, right, mouth = (
-            box_mask(landmarks[:, points], self.size, max(1, padding * self.size / 256))
+            box_mask(_chosen(landmarks, points), self.size, max(1, padding * self.size / 256))
             for points, padding in ((t.eye_image_left, 3), (t.eye_image_right, 3), (t.lips, 5))
         )
         return left.maximum(right), mouth
@@ -55,7 +60,7 @@ class Generator(nn.Module):
         if not refine:
             return Outputs(flow, warped, warped)
         occlusion = resized(self.warp.occlusion(hidden).float().sigmoid(), self.size)
-        gaze = gaze_maps(batch["landmarks"][:, self.topology.iris_ring], self.size)
+        gaze = gaze_maps(_chosen(batch["landmarks"], self.topology.iris_ring), self.size)
         guides = torch.cat([occlusion, gaze, source_lines, lines, lines * self.regions(batch["landmarks"])[1]], dim=1)
         maps = (warp(x.expand(len(flow), -1, -1, -1), flow) for x in features or self.source(source))
         painted = (

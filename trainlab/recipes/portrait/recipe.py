@@ -27,7 +27,7 @@ from .metrics import errors, previews_of
 from .objective import adversarial_term, critic_term, distance, perceive, pyramid, region_term
 from .refining import Discriminator
 
-# %% ../../../nbs/recipes/portrait/14_recipe.ipynb #168d77f9
+# %% ../../../nbs/recipes/portrait/14_recipe.ipynb #3d987a02
 def _shared() -> dict[str, Any]:
     place = progress()
     return {} if place is None else place.shared
@@ -74,6 +74,11 @@ class Portrait(Recipe):
 
     def frozen_modules(self) -> Iterable[nn.Module]:
         return [self.helpers]
+
+    def networks(self) -> list[nn.Module]:
+        """None in the `meta` stage, where every task runs on a fresh copy."""
+        made = self.generator
+        return [] if self.config.stage == "meta" else [made.warp, made.source, made.decoder, *self.critics]
 
     def save_assets(self, folder: Path) -> None:
         self.generator.topology.save(folder / "topology.npz")

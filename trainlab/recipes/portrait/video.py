@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SUFFIXES', 'is_video', 'read_video', 'marked', 'write_video']
 
-# %% ../../../nbs/recipes/portrait/08_video.ipynb #766d267c
+# %% ../../../nbs/recipes/portrait/08_video.ipynb #2ae23f1a
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from pathlib import Path
@@ -14,7 +14,7 @@ import PIL.Image
 import PIL.ImageDraw
 import PIL.ImageFont
 
-from ...blocks.pretrained import need
+from ...engine.extras import need
 
 SUFFIXES = (".mp4", ".mov", ".m4v", ".avi", ".mkv", ".webm", ".mpg", ".mpeg")
 _CONTAINERS = {"format_whitelist": "mov,avi,matroska,mpeg,mpegts"}  # never a playlist, which could name other files

@@ -48,10 +48,10 @@ def kept_steps(respacing: str, timesteps: int) -> list[int]:
         raise ValueError(f"respacing={respacing!r} keeps no noisy step to start from. Keep at least 2.")
     return kept
 
-# %% ../../../nbs/recipes/segmentation/00_diffusion.ipynb #5c8e7cf9
+# %% ../../../nbs/recipes/segmentation/00_diffusion.ipynb #219b5255
 def pick(table: Tensor, t: Tensor, like: Tensor) -> Tensor:
     """`table[t]`, shaped to broadcast over a (B, 1, H, W) batch."""
-    return table.to(like.device)[t].to(like.dtype).view(-1, 1, 1, 1)
+    return table.to(like.device, non_blocking=like.is_cuda)[t].to(like.dtype).view(-1, 1, 1, 1)
 
 
 @dataclass

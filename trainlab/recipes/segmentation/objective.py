@@ -19,7 +19,7 @@ def gaussian_kl(mean1: Tensor, log_variance1: Tensor, mean2: Tensor, log_varianc
     log_ratio = log_variance1 - log_variance2
     return (log_ratio.exp() - log_ratio - 1 + (mean1 - mean2).square() * (-log_variance2).exp()) / 2
 
-# %% ../../../nbs/recipes/segmentation/03_objective.ipynb #e93bdfff
+# %% ../../../nbs/recipes/segmentation/03_objective.ipynb #cb6dc6ee
 def _normal_cdf(z: Tensor) -> Tensor:
     return (1 + torch.tanh(math.sqrt(2 / math.pi) * (z + 0.044715 * z**3))) / 2
 
@@ -28,14 +28,14 @@ def variational_bound(diffusion: Diffusion, y: Tensor, y_t: Tensor, t: Tensor, y
     """Bits per pixel, for each example."""
     mean, log_variance = diffusion.posterior_mean(y_hat.detach(), y_t, t), diffusion.log_variance(v, t, y)
     nats = gaussian_kl(diffusion.posterior_mean(y, y_t, t), pick(diffusion.log_beta_tilde, t, y), mean, log_variance)
-    if (t == 0).any():
+    if not t.is_cpu or (t == 0).any():  # asking a GPU would mean waiting for it
         precision = (-log_variance / 2).exp()
         upper = torch.where(y > 0.999, 1.0, _normal_cdf((y - mean + 1 / 255) * precision))
         lower = torch.where(y < -0.999, 0.0, _normal_cdf((y - mean - 1 / 255) * precision))
         nats = torch.where(t.view(-1, 1, 1, 1) == 0, -(upper - lower).clamp(min=1e-12).log(), nats)
     return nats.mean(dim=(1, 2, 3)) / math.log(2)
 
-# %% ../../../nbs/recipes/segmentation/03_objective.ipynb #073a5881
+# %% ../../../nbs/recipes/segmentation/03_objective.ipynb #f49c0a66
 class TimeSampler(nn.Module):
     losses: Tensor
     seen: Tensor
@@ -49,14 +49,16 @@ class TimeSampler(nn.Module):
 
     def probabilities(self) -> Tensor:
         """Validation always draws uniformly, so that its noise stays fixed."""
-        if self.loss_aware and self.training and self.seen.min() >= 10:
+        if self.loss_aware and self.training:
             size = self.losses.square().mean(dim=1).sqrt() + 1e-30
-            return 0.999 * size / size.sum() + 0.001 / self.timesteps
+            return torch.where(
+                self.seen.min() >= 10, 0.999 * size / size.sum() + 0.001 / self.timesteps, 1 / self.timesteps
+            )
         return torch.full((self.timesteps,), 1 / self.timesteps)
 
     def draw(self, count: int, device: torch.device) -> tuple[Tensor, Tensor]:
         """Times and their weights."""
-        p = self.probabilities().to(device)
+        p = self.probabilities().to(device, non_blocking=device.type == "cuda")
         t = torch.multinomial(p, count, replacement=True)
         return t, 1 / (self.timesteps * p[t])
 

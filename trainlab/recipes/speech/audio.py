@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SUFFIXES', 'LONGEST', 'Sound', 'decode', 'resample', 'trim', 'with_loudness']
 
-# %% ../../../nbs/recipes/speech/01_audio.ipynb #126bc9b0
+# %% ../../../nbs/recipes/speech/01_audio.ipynb #b583356d
 import io
 import math
 import re
@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ...blocks.pretrained import need
+from ...engine.extras import need
 
 SUFFIXES = (".wav", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".m4a", ".aac", ".wma")
 LONGEST = 600  # seconds; a longer file is not decoded

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SpeakerJudge', 'NearestClip', 'words_of', 'word_accuracy', 'Recogniser']
 
-# %% ../../../nbs/recipes/speech/13_judges.ipynb #da516d31
+# %% ../../../nbs/recipes/speech/13_judges.ipynb #be48c47b
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -16,7 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ...blocks.pretrained import from_pretrained, need
+from ...blocks.pretrained import from_pretrained
+from ...engine.extras import need
 from ...engine.processes import default_device
 from .audio import resample
 from .mels import cepstra

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TOKEN_RATE', 'Style', 'Mels', 'tokens_in', 'cepstra']
 
-# %% ../../../nbs/recipes/speech/00_mels.ipynb #c32dcf46
+# %% ../../../nbs/recipes/speech/00_mels.ipynb #cbe6228a
 import math
 from dataclasses import dataclass
 from functools import lru_cache
@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...blocks.pretrained import need
+from ...engine.extras import need
 
 TOKEN_RATE = 50
 Style = Literal["bigvgan", "vocos"]

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['SIGMA', 'flow_error', 'Speech']
 
-# %% ../../../nbs/recipes/speech/12_recipe.ipynb #5c56e79a
+# %% ../../../nbs/recipes/speech/12_recipe.ipynb #ba22577c
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from ...blocks.flow import Velocity, flow_path, guided, solve
@@ -28,7 +28,7 @@ from .vocoders import load_vocoder
 
 SIGMA = 1e-4
 
-# %% ../../../nbs/recipes/speech/12_recipe.ipynb #9be93ee6
+# %% ../../../nbs/recipes/speech/12_recipe.ipynb #be07ddf2
 def flow_error(velocity: Velocity, data: Tensor, mask: Tensor, t: Tensor, noise: Tensor) -> Loss:
     x_t, target = flow_path(noise, data, t, SIGMA)
     error = (velocity(x_t, t).float() - target).square().mean(dim=2, keepdim=True)
@@ -42,6 +42,7 @@ def _padded(rows: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
 class Speech(Recipe):
     """Items are dicts of `mel` (T, bins), `tokens` (N,) and a list of `references`; all mels are raw."""
 
+    shapes_vary = True
     mean: Tensor
     deviation: Tensor
 
@@ -62,7 +63,7 @@ class Speech(Recipe):
     def from_config(cls, config: Mapping[str, Any], assets: Path) -> Self:
         return cls(Config(**config), saved_codebook(assets))
 
-    def collate(self, items: Sequence[Mapping[str, Any]]) -> dict[str, Tensor]:
+    def collate(self, items: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         """An item without a `mel` gets a blank one, as long as its tokens imply."""
         mels, batch = self.config.mels, {}
         blanks = (torch.zeros(mels.frames_for(len(item["tokens"])), mels.bins) for item in items)
@@ -72,7 +73,10 @@ class Speech(Recipe):
         batch["tokens"], batch["counts"] = _padded([item["tokens"] for item in items])
         clips = _padded([clip for item in items for clip in item["references"]])
         batch["references"], batch["reference_frames"] = (part.unflatten(0, (len(items), -1)) for part in clips)
-        return batch
+        return batch | {"total_frames": int(batch["frames"].sum())}  # a plain number, which stays off the GPU
+
+    def networks(self) -> list[nn.Module]:
+        return [self.net.voice, *self.net.token_blocks, self.net]
 
     def normalise(self, mel: Tensor) -> Tensor:
         return (mel - self.mean) / self.deviation
@@ -91,7 +95,8 @@ class Speech(Recipe):
         data = self.normalise(batch["mel"])
         t, coin = torch.rand(2, len(data), device=data.device)
         (velocity,) = self.velocities(batch, coin < self.config.null_rate * self.training)
-        return flow_error(velocity, data, mask_of(batch["frames"], data.shape[1]), t, torch.randn_like(data))
+        error = flow_error(velocity, data, mask_of(batch["frames"], data.shape[1]), t, torch.randn_like(data))
+        return Loss(error.value, batch.get("total_frames", error.weight))
 
     @torch.no_grad()
     def generate(self, batch: Mapping[str, Tensor], steps: int | None = None) -> list[Tensor]:
@@ -116,7 +121,7 @@ class Speech(Recipe):
 
     def previews(self, batch: Mapping[str, Tensor]) -> dict[str, Preview]:
         rows, steps = (slice(1), 2) if too_big_for_previews(self) else (slice(None, None, 7), None)
-        few, previews = {name: value[rows] for name, value in batch.items()}, dict[str, Preview]()
+        few, previews = {name: x[rows] for name, x in batch.items() if torch.is_tensor(x)}, dict[str, Preview]()
         for n, mel in enumerate(self.generate(few, steps)):
             for name, shown in ((f"true {n + 1}", few["mel"][n, : len(mel)]), (f"generated {n + 1}", mel)):
                 previews |= {name: self.picture(shown), f"{name} sound": self.listen(shown)}

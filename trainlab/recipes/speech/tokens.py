@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MFCC', 'Extractor', 'mfcc', 'extractor', 'moments_of', 'standard', 'Codebook', 'saved_codebook', 'given_codebook']
 
-# %% ../../../nbs/recipes/speech/08_tokens.ipynb #0e6bd840
+# %% ../../../nbs/recipes/speech/08_tokens.ipynb #f8bd6fc5
 import hashlib
 import warnings
 from collections.abc import Callable
@@ -21,7 +21,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...blocks.files import existing
-from ...blocks.pretrained import from_pretrained, need
+from ...blocks.pretrained import from_pretrained
+from ...engine.extras import need
 from ...engine.processes import default_device
 from ...engine.weights import load_state, save_state
 from .audio import resample

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['GRIFFIN_LIM', 'Vocoder', 'griffin_lim', 'load_vocoder']
 
-# %% ../../../nbs/recipes/speech/04_vocoders.ipynb #541217fd
+# %% ../../../nbs/recipes/speech/04_vocoders.ipynb #0a5888df
 import dataclasses
 import json
 from collections import OrderedDict
@@ -18,7 +18,8 @@ import torch.nn.functional as F
 import yaml
 from torch import Tensor, nn
 
-from ...blocks.pretrained import model_file, need
+from ...blocks.pretrained import model_file
+from ...engine.extras import need
 from ...engine.weights import read_weights_file
 from .mels import Mels
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TextModel']
 
-# %% ../../../nbs/recipes/text/14_recipe.ipynb #1f0b4ec5
+# %% ../../../nbs/recipes/text/14_recipe.ipynb #3038bec6
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,7 +14,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...blocks.layers import too_big_for_previews
 from ...engine.directory import read_json, write_json
@@ -36,10 +36,11 @@ from .schedules import Name, Schedule, schedule, stratified
 from .tokenizers import Tokenizer, UnknownCharacter, load_tokenizer
 from .transformer import Cache, GapHead, Hidden, Transformer
 
-# %% ../../../nbs/recipes/text/14_recipe.ipynb #219306c7
+# %% ../../../nbs/recipes/text/14_recipe.ipynb #24a3b465
 class TextModel(Recipe):
     """Batches are dicts of `tokens` (B, S), padded on the right, and their `lengths`."""
 
+    shapes_vary = True
     length_counts: Tensor
 
     def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
@@ -86,6 +87,10 @@ class TextModel(Recipe):
 
     def optimizers(self, lr: float) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.parameters(), lr, weight_decay=self.config.weight_decay, fused=True)
+
+    def networks(self) -> list[nn.Module]:
+        """The blocks. Which positions are real depends on the data, so that is worked out before them."""
+        return list(self.net.blocks)
 
     def read(self, tokens: Tensor, lengths: Tensor, t: Tensor) -> tuple[Tensor, Hidden]:
         """The diffusion modes' logits at the masks, and the features of all positions."""

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PYTHON', 'PIECE', 'Reader', 'Piece', 'Source', 'open_source']
 
-# %% ../../../nbs/recipes/text/08_sources.ipynb #f8e4f3ad
+# %% ../../../nbs/recipes/text/08_sources.ipynb #a2290610
 import json
 import mimetypes
 import re
@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from ...blocks.commands import Problem
 from ...blocks.files import Location, absolute, existing, files_below, read_lines, split_in_name, split_named
 from ...blocks.prepared import stamp
-from ...blocks.pretrained import need
+from ...engine.extras import need
 from .embedded import BRACKETS, bracket_strings, python_lines
 
 PYTHON = "python-reference"

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ...blocks.layers import modulate, time_features, zeroed
 
-# %% ../../../nbs/recipes/text/04_transformer.ipynb #817e205b
+# %% ../../../nbs/recipes/text/04_transformer.ipynb #5e694c3c
 class Layout:
     """Where the real positions of a padded batch are. `start` is the position of the first column."""
 
@@ -32,12 +32,13 @@ class Layout:
         return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=2)
 
     def padded(self, x: Tensor) -> Tensor:
-        if not self.full:
+        if torch.compiler.is_compiling() or not self.full:  # one graph serves batches with and without padding
             x = x.new_zeros(self.present.numel(), *x.shape[1:]).index_copy_(0, self.places, x)
         return x.unflatten(0, self.present.shape)
 
     def packed(self, x: Tensor) -> Tensor:
-        return x.flatten(0, 1) if self.full else x.flatten(0, 1).index_select(0, self.places)
+        x = x.flatten(0, 1)
+        return x.index_select(0, self.places) if torch.compiler.is_compiling() or not self.full else x
 
 # %% ../../../nbs/recipes/text/04_transformer.ipynb #5e970dff
 def attention_mask(layout: Layout, start: int, heads: int, local_heads: int, causal: bool) -> Tensor | None:

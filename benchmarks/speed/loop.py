@@ -1,0 +1,218 @@
+"""What the loop itself costs, on a network so small that nothing else shows."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import nbclient
+import nbformat
+import torch
+from timing import DEVICE, Clock, interleaved, now, quiet, seconds, show, skip
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+import trainlab as tl
+from trainlab.engine.supervisor import reserve_port
+
+HERE = Path(__file__).parent
+ITEMS = [{"x": torch.randn(64), "y": torch.randn(1)} for _ in range(4096)]
+
+
+class Small(tl.Recipe):
+    def __init__(self, clock: Clock) -> None:
+        super().__init__()
+        self.net, self._clock = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 1)), clock
+
+    def loss(self, batch: dict[str, Tensor]) -> Tensor:
+        self._clock.tick()
+        return nn.functional.mse_loss(self.net(batch["x"]), batch["y"])
+
+    def forward(self, x: Tensor, y: Tensor) -> dict[str, Tensor]:
+        return {"loss": self.loss({"x": x, "y": y})}
+
+
+def with_trainlab(model: Small, steps: int, out: str, **more: Any) -> None:
+    tl.fit(model, ITEMS, out=out, steps=steps, clip=1.0, **more)
+
+
+def by_hand(model: Small, steps: int, out: str, accelerator: Any = None) -> None:
+    loader = DataLoader(ITEMS, 32, shuffle=True, drop_last=True)
+    net, optimizer = model.to(DEVICE), torch.optim.AdamW(model.parameters())
+    if accelerator:
+        net, optimizer, loader = accelerator.prepare(net, optimizer, loader)
+    for _ in range(steps // len(loader) + 1):
+        for batch in loader:
+            loss = model.loss(batch if DEVICE.type == "cpu" else {k: v.to(DEVICE) for k, v in batch.items()})
+            accelerator.backward(loss) if accelerator else loss.backward()
+            (accelerator or nn.utils).clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def with_accelerate(model: Small, steps: int, out: str) -> None:
+    from accelerate import Accelerator
+
+    by_hand(model, steps, out, Accelerator())
+
+
+def with_transformers(model: Small, steps: int, out: str) -> None:
+    from transformers import Trainer, TrainingArguments
+
+    given = TrainingArguments(out, max_steps=steps, per_device_train_batch_size=32, report_to=[], save_strategy="no")
+    Trainer(model, given, train_dataset=ITEMS).train()
+
+
+def with_lightning(model: Small, steps: int, out: str) -> None:
+    import lightning
+
+    class Wrapped(lightning.LightningModule):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = model
+
+        def training_step(self, batch: dict[str, Tensor]) -> Tensor:
+            self.log("loss", loss := self.model.loss(batch))
+            return loss
+
+        def configure_optimizers(self) -> torch.optim.Optimizer:
+            return torch.optim.AdamW(self.parameters())
+
+    options = dict(devices=1, gradient_clip_val=1.0, default_root_dir=out, enable_checkpointing=False)
+    lightning.Trainer(max_steps=steps, **options).fit(Wrapped(), DataLoader(ITEMS, 32, shuffle=True))
+
+
+def step_of(train: Any, steps: int = 3000, **more: Any) -> float:
+    clock = Clock(steps, warm=20)
+    with tempfile.TemporaryDirectory() as out, quiet():
+        train(Small(clock), clock.total, out, **more)
+    return clock.per_step
+
+
+def overhead() -> None:
+    peers = {"Accelerate": with_accelerate, "Hugging Face Trainer": with_transformers, "Lightning": with_lightning}
+    if not find_spec("lightning"):
+        skip(peers.popitem()[0], "it is not installed")
+    arms = {"plain": by_hand, "trainlab": with_trainlab} | peers
+    found = interleaved({name: lambda train=train: step_of(train) for name, train in arms.items()}, rounds=5)
+    show("A small MLP's step / a plain loop's", found["trainlab"], found["plain"], "≤ 0.9")
+    for name in peers:
+        show(f"… {name}'s / a plain loop's", found[name], found["plain"])
+
+
+def watched(steps: int = 25_000, rounds: int = 3) -> dict[str, list[float]]:
+    """In a kernel, where `fit` opens the dashboard unless the seam is told that there is none."""
+    from unittest.mock import patch
+
+    def unwatched() -> float:
+        with patch("trainlab.lab.watch.kernel_shell", lambda: None):
+            return step_of(with_trainlab, steps)
+
+    return interleaved(
+        {"on": lambda: step_of(with_trainlab, steps, trackers=["tensorboard"]), "off": unwatched}, rounds
+    )
+
+
+def dashboard() -> None:
+    cell = "import json, torch, loop; torch.set_num_threads(1); found = loop.watched()"
+    notebook = nbformat.v4.new_notebook(
+        cells=[nbformat.v4.new_code_cell(c) for c in (cell, "print(json.dumps(found))")]
+    )
+    found = json.loads(nbclient.execute(notebook, cwd=str(HERE), kernel_name="python3").cells[1].outputs[0].text)
+    show("… with the dashboard live and TensorBoard on / without", found["on"], found["off"], "≤ 1.05")
+
+
+PLAIN_SCRIPT = """
+import pathlib, sys, torch
+torch.distributed.init_process_group("gloo")
+net = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 1))
+optimizer = torch.optim.AdamW(net.parameters())
+net(torch.randn(16, 64)).square().mean().backward()
+optimizer.step()
+pathlib.Path(sys.argv[1]).touch()
+torch.distributed.destroy_process_group()
+"""
+
+
+def launch() -> None:
+    class First(tl.Recipe):
+        def __init__(self, mark: Path) -> None:
+            super().__init__()
+            self.net, self.mark = nn.Linear(64, 1), mark
+
+        def loss(self, batch: Tensor) -> Tensor:
+            return self.net(batch).square().mean()
+
+        def after_step(self, notes: list[Any]) -> None:
+            self.mark.touch()
+
+    def until_the_first_step(ours: bool) -> float:
+        with tempfile.TemporaryDirectory() as folder, reserve_port() as holder, quiet():
+            (script := Path(folder, "plain.py")).write_text(PLAIN_SCRIPT)
+            mark, began = Path(folder, "mark"), time.time()
+            if ours:
+                tl.fit(First(mark), torch.randn(64, 64), out=Path(folder, "run"), steps=1, processes=2)
+            else:
+                where = ["--master-addr=127.0.0.1", f"--master-port={holder.getsockname()[1]}"]
+                words = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *where, script, mark]
+                subprocess.run(words, check=True, capture_output=True)
+            return mark.stat().st_mtime - began
+
+    if torch.cuda.device_count() == 1:
+        return skip("the launch", "there is one GPU")
+    found = interleaved({"fit": lambda: until_the_first_step(True), "torchrun": lambda: until_the_first_step(False)}, 3)
+    show("`fit(processes=2)` to its first step / `torchrun`", found["fit"], found["torchrun"], "≤ 1.2", "s")
+
+
+def resume() -> None:
+    def first_step_after(step: int) -> float:
+        """A run of 100 steps is given the checkpoint number and the history of a longer one."""
+        with tempfile.TemporaryDirectory() as out, quiet():
+            run = tl.fit(Small(Clock(1, 0)), ITEMS, out=out, steps=100, save_every=100, log_every=10)
+            (run.path / "checkpoints/step-100").rename(run.path / f"checkpoints/step-{step}")
+            with run.directory.metrics_file.open("a") as file:
+                row = run.rows()[100]
+                file.writelines(json.dumps({"step": n} | row) + "\n" for n in range(110, step + 1, 10))
+            model, began = Small(clock := Clock(1, 0)), now()
+            tl.fit(model, ITEMS, out=out, steps=step + 1)
+            return clock.marks[0] - began
+
+    found = interleaved({"late": lambda: first_step_after(10**6), "early": lambda: first_step_after(100)}, rounds=9)
+    show("Resuming at step 1,000,000 / at step 100", found["late"], found["early"], "≤ 1.2")
+
+
+def pause() -> None:
+    ours, theirs = list[float](), list[float]()
+
+    class Large(tl.Recipe):
+        """Between `after_step` and the next `loss` the loop does nothing of note but save."""
+
+        def __init__(self, folder: Path) -> None:
+            super().__init__()
+            self.weights, self._folder = nn.ParameterList(torch.randn(2_000_000) for _ in range(50)), folder
+
+        def optimizers(self, lr: float) -> torch.optim.Optimizer:
+            self._optimizer = torch.optim.AdamW(self.parameters(), lr, fused=True)
+            return self._optimizer
+
+        def loss(self, batch: Tensor) -> Tensor:
+            if done := tl.progress().step - 1:
+                ours.append(now() - self._ended)
+                while done not in tl.Run(self._folder / "run").checkpoints:
+                    time.sleep(0.1)
+                state = {"weights": self.state_dict(), "optimizer": self._optimizer.state_dict()}
+                theirs.append(seconds(lambda: torch.save(state, self._folder / "plain.pt")))
+                (self._folder / "plain.pt").unlink()
+            return sum(weight.square().mean() for weight in self.weights)
+
+        def after_step(self, notes: list[Any]) -> None:
+            self._ended = now()
+
+    with tempfile.TemporaryDirectory() as folder, quiet():
+        tl.fit(Large(Path(folder)), torch.zeros(4), out=Path(folder, "run"), steps=7, save_every=1, keep=0)
+    show("Pause for a checkpoint of 100M parameters / `torch.save`", ours[1:], theirs[1:], "≤ 0.3")
+    show("… for a run's first, which must find the memory", ours[:1], theirs[:1])

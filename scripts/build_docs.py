@@ -1,0 +1,68 @@
+"""Build the site into _site/ with Quarto: the manual, the tutorials, and every notebook of the source."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import yaml
+
+ROOT = Path(__file__).resolve().parents[1]
+SECTIONS = {"Tutorials and experiments": "experiments", "Engine": "engine", "Lab": "lab", "Blocks": "blocks"}
+SECTIONS |= {f"Recipe: {folder.name}": f"recipes/{folder.name}" for folder in sorted(ROOT.glob("nbs/recipes/*"))}
+SECTIONS |= {"Command line": "cli"}
+
+
+def as_page(notebook: Path) -> str:
+    """A notebook as Markdown, without nbdev's directives."""
+    parts = []
+    for cell in json.loads(notebook.read_bytes())["cells"]:
+        text = "".join(cell["source"])
+        if cell["cell_type"] == "markdown":
+            parts.append(text)
+        elif code := re.sub(r"^#\|.*\n?", "", text, flags=re.MULTILINE).strip():
+            parts.append(f"````python\n{code}\n````")
+    return "\n\n".join(parts)
+
+
+def write(site: Path, name: str, page: str) -> str:
+    """Its first heading becomes its title."""
+    title, _, body = page.partition("\n")
+    (site / name).parent.mkdir(parents=True, exist_ok=True)
+    (site / name).write_text(f"---\n{yaml.safe_dump({'title': title.lstrip('# ')})}---\n{body}\n", encoding="utf-8")
+    return name
+
+
+def build(site: Path) -> None:
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    shutil.copytree(ROOT / "docs", site / "docs")
+    for name in ("LICENSE", "CITATIONS.bib"):
+        shutil.copy(ROOT / name, site)
+    pages = dict.fromkeys(re.findall(r"\((docs/\w+\.md)", readme.partition("## Manual")[2] + readme))
+    sidebar = [write(site, "index.md", readme)]
+    sidebar += [
+        {"section": "Manual", "contents": [write(site, p, (ROOT / p).read_text(encoding="utf-8")) for p in pages]}
+    ]
+    for title, folder in SECTIONS.items():
+        notebooks = sorted((ROOT / "nbs" / folder).glob("*.ipynb"))
+        sidebar += [
+            {"section": title, "contents": [write(site, f"{folder}/{n.stem}.md", as_page(n)) for n in notebooks]}
+        ]
+    config = {
+        "project": {"type": "website", "output-dir": "_site"},
+        "website": {"title": "trainlab", "search": True, "sidebar": {"collapse-level": 1, "contents": sidebar}},
+        "format": {"html": {"theme": {"light": "cosmo", "dark": "darkly"}, "toc": True, "code-overflow": "wrap"}},
+    }
+    (site / "_quarto.yml").write_text(yaml.safe_dump(config))
+    subprocess.run([Path(sys.executable).with_name("quarto"), "render", site, "--log-level", "warning"], check=True)
+    shutil.rmtree(ROOT / "_site", ignore_errors=True)
+    shutil.move(site / "_site", ROOT / "_site")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        build(Path(folder))
+    print("The site starts at _site/index.html.")
