@@ -17,7 +17,8 @@ NOTEBOOK = """
 import nbformat, nbclient, trainlab as tl
 assert "site-packages" in tl.__file__
 notebook = nbformat.read("first_recipe.ipynb", 4)
-next(cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", [])).source += "\\nprocesses, steps = 2, 50"
+(cell,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", []))
+cell.source += "\\nprocesses, steps = 2, 50"
 nbclient.execute(notebook)
 run = tl.Run("runs/first_recipe")
 assert (run.status, run.settings["processes"]) == ("finished", 2)

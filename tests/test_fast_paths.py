@@ -3,6 +3,7 @@
 import copy
 import json
 import shutil
+from contextlib import nullcontext
 from importlib import import_module
 
 import pytest
@@ -44,6 +45,8 @@ def small(request):
 
 def test_the_loop_equals_a_plain_one(tmp_path):
     class Plain(Denoiser):
+        previews = tl.Recipe.previews
+
         def loss(self, batch):
             return (self.net.eval()(batch["x"]) - batch["y"]).square().mean()
 
@@ -93,11 +96,12 @@ def test_a_blind_phase_reads_nothing_and_skips_what_a_seeing_one_does():
     assert readings[0] > 0 == readings[1]
 
 
-def test_no_loss_reads_a_value_from_its_device(small):
+def test_no_loss_reads_a_value_from_its_device(small, monkeypatch):
     """A tensor on the meta device has no values, so any reading raises. Text reads, in order to skip its padding."""
     job, meta = job_of(small), torch.device("meta")
     ((_, batch),) = next(job.microbatches(1, CPU))
     small.recipe.loss(batch)  # loads any helpers
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # which knows no meta device
     recipe = copy.deepcopy(small.recipe).to(meta)
     if type(recipe).__name__ == "TextModel":
         with pytest.raises((RuntimeError, NotImplementedError), match="meta|Meta"):

@@ -38,7 +38,7 @@ with tempfile.TemporaryDirectory() as out:
     assert tl.fit(Mean(), torch.ones(4), out=out, steps=3, processes=2, timeout=10).weights()["mean"] > 0
 """
 
-# %% ../../nbs/cli/05_doctor.ipynb #0f4e89f1
+# %% ../../nbs/cli/05_doctor.ipynb #7bc10701
 def _version(package: str) -> str | None:
     try:
         return metadata.version(package)
@@ -69,7 +69,7 @@ def doctor(words: list[str]) -> dict[str, Any]:
     versions |= {name: _version(name) or "missing" for name in ("torch", "accelerate", "jupyterlab", "ipywidgets")}
     began = time.monotonic()
     trial = subprocess.run([sys.executable, "-P", "-c", _TRIAL], capture_output=True, text=True)
-    devices = next((json.loads(line) for line in trial.stdout.splitlines() if line.startswith('{"cores"')), {})
+    devices: Any = next((json.loads(line) for line in trial.stdout.splitlines() if line.startswith('{"cores"')), {})
     launch = f"FAILED\n{trial.stderr[-2000:]}" if trial.returncode else f"works, in {time.monotonic() - began:.0f} s"
     return {
         "versions": versions,

@@ -37,7 +37,7 @@ from .weights import is_finite, own_state
 
 PATIENCE = {"fp16": 30, "otherwise": 10}  # non-finite updates in a row that end a run; fp16 must find its loss scale
 
-# %% ../../nbs/engine/17_loop.ipynb #2421b589
+# %% ../../nbs/engine/17_loop.ipynb #63b511f8
 class Loop:
     def __init__(self, job: Job, group: Group, on_progress: Callable[[], None] = lambda: None) -> None:
         self.job, self.group, self.directory, self.settings = job, group, job.directory, job.settings
@@ -122,6 +122,8 @@ class Loop:
             asked = self._inbox.read()
             if asked or save or preview or settings.ema_snapshots:
                 self._serve(row, save, preview, asked)
+            elif scribe and step == self.job.start + 1 and not settings.shard:
+                scribe.saver.prepare(trainer.state())
             if validate:
                 self._check_monitor(row)
             if "stop" in asked:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Findings', 'check']
 
-# %% ../../nbs/engine/56_rehearsal.ipynb #a7a10e89
+# %% ../../nbs/engine/56_rehearsal.ipynb #cb5ecb78
 import copy
 import math
 import os
@@ -17,7 +17,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn

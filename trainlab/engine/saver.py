@@ -19,7 +19,7 @@ FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _WORTH_A_THREAD = 2**22  # bytes; less is written in milliseconds, so it may as well be safe before the next step
 Files = Mapping[str, Copy]
 
-# %% ../../nbs/engine/41_saver.ipynb #f4f84e0c
+# %% ../../nbs/engine/41_saver.ipynb #f80a4125
 class Saver:
     def __init__(self, on_full: Callable[[OSError], None]) -> None:
         self._on_full, self._copies = on_full, dict[str, Copy]()
@@ -27,14 +27,26 @@ class Saver:
         self._tried, self._give_up = threading.Event(), threading.Event()
         self._error: BaseException | None = None
 
-    def submit(self, states: Mapping[str, Mapping[str, Any]], write: Callable[[Files], None]) -> None:
-        """Copy `states` now, and have `write` called with the copies."""
+    def prepare(self, states: Mapping[str, Mapping[str, Any]]) -> None:
+        """Find the memory for `states` now, in the background, so that the first save is as short as any other."""
+
+        def copy(_: Files) -> None:
+            self._copies = {name: copy_state(state) for name, state in states.items()}
+
         self.finish(insist=False)
-        self._copies = {name: copy_state(state, self._copies.get(name)) for name, state in states.items()}
+        self._start(copy)
+
+    def _start(self, write: Callable[[Files], None]) -> None:
         self._tried.clear()
         self._give_up.clear()
         self._thread = threading.Thread(target=self._persist, args=(write,), daemon=True)
         self._thread.start()
+
+    def submit(self, states: Mapping[str, Mapping[str, Any]], write: Callable[[Files], None]) -> None:
+        """Copy `states` now, and have `write` called with the copies."""
+        self.finish(insist=False)
+        self._copies = {name: copy_state(state, self._copies.get(name)) for name, state in states.items()}
+        self._start(write)
         if sum(x.nbytes for copy in self._copies.values() for x in copy.tensors.values()) < _WORTH_A_THREAD:
             self._tried.wait()
         self.check()

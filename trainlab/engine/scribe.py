@@ -28,7 +28,7 @@ from .weights import is_finite
 
 States = Mapping[str, Mapping[str, Any]]
 
-# %% ../../nbs/engine/42_scribe.ipynb #33b448b1
+# %% ../../nbs/engine/42_scribe.ipynb #b4c64928
 class Scribe:
     def __init__(
         self, directory: RunDirectory, settings: Settings, start: int, device: torch.device, shown: Callable[[], None]
@@ -37,7 +37,7 @@ class Scribe:
         self.step = self._start = start
         self.data_wait = 0.0
         self._checkpoints = Checkpoints(directory.checkpoints)
-        self._saver, self._snapshots = Saver(self._disk_is_full), Saver(self._disk_is_full)
+        self.saver, self._snapshots = Saver(self._disk_is_full), Saver(self._disk_is_full)
         self._rows, self._writing = list[str](), threading.Lock()
         self._unanswered = list[Path]()
         self._full = False
@@ -93,9 +93,9 @@ class Scribe:
     ) -> None:
         """Begin a checkpoint. The weights `trained` must be finite. It answers `requests`, and is then never pruned."""
         self.publish("saving")
-        self._saver.finish(insist=False)
+        self.saver.finish(insist=False)
         self._unanswered += requests
-        self._saver.submit(states, partial(self._write_checkpoint, self.step, row, trained))
+        self.saver.submit(states, partial(self._write_checkpoint, self.step, row, trained))
 
     def _write_checkpoint(self, step: int, row: Mapping[str, float], trained: Collection[str], files: Files) -> None:
         for name in (name for name in trained if not is_finite(files["weights"].tensors[name])):
@@ -123,7 +123,7 @@ class Scribe:
         now = time.monotonic()
         if activity == "training" and now - self._published < 0.2:
             return
-        self._saver.check()
+        self.saver.check()
         self._published, done = now, self.step - self._start
         progress = {
             "step": self.step,
@@ -145,7 +145,7 @@ class Scribe:
 
     def finish(self, status: str) -> None:
         """Wait until the last checkpoint is safe, for as long as the disk stays full, and record how the run ended."""
-        for saver in (self._saver, self._snapshots):
+        for saver in (self.saver, self._snapshots):
             saver.finish(insist=True, meanwhile=partial(self.publish, "saving"))
         self.insist(partial(self.directory.update_record, status=status))
         self.attempt(self.directory.log, f"{status} at step {self.step}")
@@ -155,5 +155,5 @@ class Scribe:
         with ExitStack() as ending:
             ending.callback(self.publish, "ending")
             ending.callback(self._reserve.unlink, missing_ok=True)
-            for saver in (self._saver, self._snapshots):
+            for saver in (self.saver, self._snapshots):
                 ending.callback(saver.finish, insist=False)
