@@ -1,5 +1,6 @@
 # Every target sets up .venv first, if it is missing or older than the requirements.
 PYTHON ?= python3
+DEMO ?= runs/demo
 BIN := .venv/bin
 READY := .venv/.ready
 export PATH := $(CURDIR)/$(BIN):$(PATH)
@@ -9,9 +10,9 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo lab test notebooks lint export quality bench soak docs installs
 
 demo: $(READY)
-	$(BIN)/trainlab train segmentation --out runs/demo --overwrite
-	$(BIN)/trainlab sample runs/demo --out runs/demo/samples --limit 8
-	@echo "The pictures are in runs/demo/samples (start with overview.png); those from training are in runs/demo/media."
+	$(BIN)/trainlab train segmentation --out $(DEMO) --overwrite $(DEMO_FLAGS)
+	$(BIN)/trainlab sample $(DEMO) --out $(DEMO)/samples --limit 8
+	@echo "The pictures are in $(DEMO)/samples (start with overview.png); those from training are in $(DEMO)/media."
 
 lab: $(READY)
 	$(BIN)/jupyter lab nbs/experiments

@@ -14,8 +14,9 @@ import numpy as np
 
 import trainlab as tl
 from trainlab.recipes.portrait.commands import experiment
+from trainlab.recipes.portrait.identities import gallery_for
 from trainlab.recipes.portrait.people import read_people
-from trainlab.recipes.portrait.scoring import adaptation_curves, gallery_for
+from trainlab.recipes.portrait.scoring import adaptation_curves
 
 STEPS = [0, 2, 5, 10, 20]
 RATES = [5e-4, 1e-3, 2e-3]

@@ -49,10 +49,10 @@ def trained(tmp_path_factory):
 
 def test_eval_scores_the_test_split_beside_the_baselines(call, trained):
     scores = call("eval", trained / "run", "--json")
-    assert (scores["split"], scores["images"], scores["samples"]) == ("test", 2, 16)
+    assert (scores["split"], scores["examples"], scores["samples"]) == ("test", 2, 16)
     assert all({"ged", "hm_iou", "ci"} <= one.keys() for one in (scores, *scores["baseline"].values()))
     assert scores["baseline"].keys() == {"empty", "image_blind"}
-    assert call("eval", trained / "run", "--split", "all", "--ema", "0.5", "--which", "3", "--json")["images"] == 20
+    assert call("eval", trained / "run", "--split", "all", "--ema", "0.5", "--which", "3", "--json")["examples"] == 20
     assert "[0.5]" in call("eval", trained / "run", "--ema", "0.9", status=2)
 
 
@@ -60,7 +60,7 @@ def test_eval_takes_other_patients(call, trained, tmp_path):
     write_archives(tmp_path)
     scores = call("eval", trained / "run", "--data", tmp_path / "lesions_test.npz", "--json")
     empty = np.mean([[not mask.any() for mask in masks] for _, masks in LESIONS[18:]])
-    assert scores["images"] == 2 and scores["baseline"]["empty"]["hm_iou"] == pytest.approx(empty)
+    assert scores["examples"] == 2 and scores["baseline"]["empty"]["hm_iou"] == pytest.approx(empty)
 
 
 def test_changed_data_is_noticed(call, tmp_path):
@@ -77,7 +77,7 @@ def test_sample_writes_each_images_maps_at_its_own_size(call, trained, tmp_path)
     save(tmp_path / "in" / "scan.PNG", LESIONS[0][0][:20])
     save(tmp_path / "in" / "scan.jpg", LESIONS[1][0])
     assert (
-        call("sample", trained / "run", "--data", tmp_path / "in", "--out", tmp_path / "out", "--json")["images"] == 2
+        call("sample", trained / "run", "--data", tmp_path / "in", "--out", tmp_path / "out", "--json")["examples"] == 2
     )
     folders = sorted(path for path in (tmp_path / "out").iterdir() if path.is_dir())
     assert {PIL.Image.open(folder / "mean.png").size for folder in folders} == {(32, 20), (32, 32)}

@@ -27,7 +27,7 @@ SMALL = {
     "segmentation": dict(multipliers=(1, 1), learn_sigma=True, timestep_sampler="uniform"),
     "text": dict(data="brackets", preset="short-brackets", blocks=1),
     "speech": dict(depths=(1, 1, 0, 1, 0)),
-    "image": dict(embedder="random", embedded_pairs=16, depths=(1, 1)),
+    "image": dict(embedder="random", synthetic_pairs=16, depths=(1, 1)),
     "portrait": TINY | dict(stage="full", scales=2),
 }
 

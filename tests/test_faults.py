@@ -126,6 +126,7 @@ class Cramped(Denoiser):
     """After step 5 something else takes all the room."""
 
     def after_step(self, notes):
+        print("a chatty recipe " * 500)
         if tl.progress().step == 5 and (out := os.environ.get("CRAMP")):
             eventually(lambda: tl.Run(out).checkpoints)
             if os.path.ismount(Path(out).parent):
@@ -233,11 +234,11 @@ def test_an_exception_in_a_data_worker_arrives_with_its_traceback(tmp_path):
 
 class Stuck(Denoiser):
     def evaluate(self, batch):
-        time.sleep(4 * (tl.progress().offset == 0))
+        time.sleep(4 * (tl.progress().offset == 11))
         return {}
 
     def loss(self, batch):
-        if self.training and tl.progress().step == 4 and tl.progress().offset:
+        if self.training and tl.progress().step == 4 and tl.progress().offset == 22:
             self.wait_for_ever()
         return super().loss(batch)
 
@@ -252,9 +253,9 @@ class Locked(Stuck):
 
 @pytest.mark.parametrize("recipe, valid", [(Stuck, Points(20)), (Locked, None)])
 def test_a_hang_names_the_rank_and_slow_validation_is_none(tmp_path, recipe, valid):
-    with pytest.raises(tl.RunFailed, match="(?s)after step 3.*Rank 1 hangs here.*in wait_for_ever") as failure:
-        tl.fit(recipe(), Points(), valid, out=tmp_path, steps=9, valid_every=2, processes=2, timeout=2)
-    assert "Rank 0" not in str(failure.value) and not processes_of(tmp_path)
+    with pytest.raises(tl.RunFailed, match="(?s)after step 3.*Rank 0 hangs here.*in wait_for_ever") as failure:
+        tl.fit(recipe(), Points(), valid, out=tmp_path, steps=9, valid_every=2, processes=2, timeout=2, micro_batch=11)
+    assert "Rank 1" not in str(failure.value) and not processes_of(tmp_path)
 
 
 def exhaust():
@@ -332,3 +333,32 @@ def test_what_cannot_travel_is_named_before_launch(tmp_path):
             tl.fit(recipe, Points(), out=tmp_path / "run", steps=1, processes=2)
     assert not (tmp_path / "run/run.json").exists()
     assert tl.fit(Denoiser(), data, out=tmp_path / "run", steps=1).status == "finished"
+
+
+@pytest.mark.parametrize("step", [4, 8])
+def test_a_mistake_in_validation_costs_no_training(tmp_path, monkeypatch, step):
+    class Fragile(Denoiser):
+        def evaluate(self, batch):
+            return {"share": 1 / (tl.progress().step - int(os.environ.get("FAIL_AT", 0)))}
+
+    settings = dict(steps=8, valid_every=4, save_every=4, sample_every=4)
+    monkeypatch.setenv("FAIL_AT", str(step))
+    with pytest.raises(ZeroDivisionError):
+        tl.fit(Fragile(), Points(), Points(9), out=tmp_path / "a", **settings)
+    assert tl.Run(tmp_path / "a").checkpoints[-1] == step
+    monkeypatch.delenv("FAIL_AT")
+    mended, unbroken = (tl.fit(Fragile(), Points(), Points(9), out=tmp_path / name, **settings) for name in "ab")
+    assert_identical(mended.weights("best"), unbroken.weights("best"))
+    assert mended.history["valid/loss"].equals(unbroken.history["valid/loss"]) and mended.preview_steps == [4, 8]
+
+
+def test_a_failure_before_any_checkpoint_does_not_leave_its_steps_in_the_recipe(tmp_path, monkeypatch):
+    class Fragile(Denoiser):
+        def after_step(self, notes):
+            assert str(tl.progress().step) != os.environ.get("FAIL_AT")
+
+    monkeypatch.setenv("FAIL_AT", "3")
+    with pytest.raises(AssertionError):
+        tl.fit(recipe := Fragile(), Points(), out=tmp_path / "a", steps=5)
+    monkeypatch.delenv("FAIL_AT")
+    assert_same_run(*(tl.fit(r, Points(), out=tmp_path / n, steps=5) for r, n in ((recipe, "a"), (Fragile(), "b"))))

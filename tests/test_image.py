@@ -41,7 +41,7 @@ def pairs(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    return experiment(**TINY, embedded_pairs=16).fit(out=tmp_path_factory.mktemp("run"), steps=2, batch_size=4)
+    return experiment(**TINY, synthetic_pairs=16).fit(out=tmp_path_factory.mktemp("run"), steps=2, batch_size=4)
 
 
 def items(data, **changes):
@@ -168,9 +168,9 @@ def test_sample_processes_a_folder(call, trained, tmp_path):
         )
         return [np.asarray(PIL.Image.open(tmp_path / "in" / f"{n}.generated.png")) for n in ("wide", "text2image_word")]
 
-    (wide, word), (wide_without, word_without) = results(), results("--no-source")
+    (wide, word), (wide_without, word_without) = results(), results("--no-edit")
     assert wide.shape == (8, 16, 3) and np.array_equal(word, word_without) and not np.array_equal(wide, wide_without)
-    assert sample(trained, tmp_path / "own")["pictures"] == 8
+    assert sample(trained, tmp_path / "own")["examples"] == 8
 
 
 def test_the_paper_preset_builds_on_the_meta_device():
@@ -250,5 +250,5 @@ def test_inception_features(trained, monkeypatch):
     inception = pytest.importorskip("pytorch_fid.inception", reason="the fid extra is not installed")
     random = inception._inception_v3(num_classes=1008, aux_logits=False, weights=None).state_dict()
     monkeypatch.setattr(inception, "load_state_dict_from_url", lambda *_, **__: random)
-    scores = evaluate(trained, features="inception", limit=2)
+    scores = evaluate(trained, judge="inception", limit=2)
     assert scores["features"] == "Inception v3 pool-3" and scores["frechet"] > 0

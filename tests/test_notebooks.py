@@ -21,7 +21,7 @@ SMALL = {
     "segmentation": dict(data="synthetic", steps=10, images_to_score=2),
     "text": dict(data="python-reference", steps=10, samples=4, rows_to_score=8),
     "speech": dict(data="synthetic", steps=4, clips_to_score=2),
-    "image": dict(steps=4, changes=dict(embedder="random", embedded_pairs=16, sample_steps=2)),
+    "image": dict(steps=4, changes=dict(embedder="random", synthetic_pairs=16, sample_steps=2)),
     "portrait": dict(
         data="synthetic", steps=1, changes=PORTRAIT, pairs_to_score=6, people_to_adapt=1, adaptation_steps=[0, 1]
     ),

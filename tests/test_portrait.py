@@ -169,7 +169,10 @@ def test_eval_scores_held_out_people(call, trained):
     scores = call("eval", trained.path, "--adapt-steps", 1, "--json")
     pictures = np.stack([picture for picture, _ in FACES[3]]) / 255
     assert scores["baseline"]["copy"] == pytest.approx(np.abs(pictures[:, None] - pictures).mean() * 4 / 3, abs=1e-5)
-    assert scores["baseline"]["affine"] < scores["baseline"]["copy"] and (scores["people"], scores["pairs"]) == (1, 12)
+    assert scores["baseline"]["affine"] < scores["baseline"]["copy"] and (scores["people"], scores["examples"]) == (
+        1,
+        12,
+    )
     assert min(scores[name] for name in ("l1", "psnr", "eye_error", "mouth_error", "l1_adapted")) > 0
 
 
@@ -196,10 +199,10 @@ def test_sample_writes_a_marked_video_at_the_drivers_rate(call, data, trained, t
     seen = []
     monkeypatch.setattr(Portrait, "animate", lambda self, batch, _: seen.append(batch["landmarks"]) or batch["picture"])
     for motion in ("absolute", "relative"):
-        assert call(*words, "--data", data / "p2", "--motion", motion)["frames"] == 4
+        assert call(*words, "--data", data / "p2", "--motion", motion)["examples"] == 4
     driver = np.stack([landmarks for _, landmarks in FACES[2]])
     assert np.allclose(seen[0], driver) and np.allclose(seen[1], FACES[1][0][1] + driver - driver[0], atol=1e-6)
-    assert sample(trained, tmp_path / "own")["frames"] == 4
+    assert sample(trained, tmp_path / "own")["examples"] == 4
 
 
 def test_prepare_crops_faces_and_calls_them_model_labelled(tmp_path, stand_in):
@@ -207,7 +210,7 @@ def test_prepare_crops_faces_and_calls_them_model_labelled(tmp_path, stand_in):
     for n, picture in enumerate([FACES[0][0][0], FACES[0][0][0], PIL.Image.new("RGB", (9, 9))]):
         picture.save(tmp_path / "raw" / "one" / f"{n}.JPG")
     write_clip(tmp_path / "raw" / "two.mp4")
-    report = prepare(tmp_path / "out", tmp_path / "raw", size=48)
+    report = prepare(tmp_path / "out", tmp_path / "raw", image_size=48)
     assert report["examples"] == 6 and report["stats"]["landmarks"].startswith("model-labelled")
     assert sorted(item["place"].rpartition("/")[2] for item in report["skipped"]) == ["2.JPG", "two.mp4, frame 2"]
     people = read_people(tmp_path / "out", Topology.face_mesh()).people

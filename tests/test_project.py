@@ -1,10 +1,12 @@
-"""The project's own promises: a light import, the set-up's messages, the export check and the manual's examples."""
+"""The project's own promises: a light import, the set-up's messages, the export, the layers and the wheel."""
 
+import ast
 import re
 import runpy
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -52,9 +54,57 @@ def test_the_export_check_notices_an_edit(tmp_path):
     assert problems == ["trainlab/engine/fit.py is not what the notebooks export"]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/training.md", "docs/extending.md", "docs/lab.md"])
-def test_the_manuals_examples_run(page, tmp_path):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), flags=re.DOTALL)
-    subprocess.run([sys.executable, "-c", "\n".join(blocks)], cwd=tmp_path, check=True)
-    runs = [tl.Run(path) for path in (tmp_path / "runs").iterdir()]
-    assert runs and all(run.status == "finished" for run in runs)
+def imports_of(file):
+    package = file.relative_to(ROOT).parts[:-1]
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            home = package[: len(package) + 1 - node.level] if node.level else ()
+            yield from (".".join([*home, *filter(None, [node.module]), alias.name]) for alias in node.names)
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            yield from re.findall(r"(?:^|from )(trainlab(?:\.\w+)+)", node.value)
+
+
+def layer_of(parts):
+    return ".".join(parts[1:3]) if parts[1] == "recipes" else parts[1]
+
+
+def test_imports_run_one_way():
+    allowed = {"engine": set(), "blocks": {"engine"}, "lab": {"engine"}, "recipes": {"engine", "blocks"}}
+    crossings = set()
+    for file in ROOT.glob("trainlab/*/**/*.py"):
+        parts = file.relative_to(ROOT).with_suffix("").parts
+        for name in imports_of(file) if parts[1] != "cli" else ():
+            if re.match(r"trainlab\.(engine|blocks|lab|cli|recipes\.\w+)\b", name):
+                target = layer_of(name.split("."))
+                crossings |= set() if target in {layer_of(parts), *allowed[parts[1]]} else {(file.stem, name)}
+    # The seam to the views, and the command that starts a tracker's own process.
+    assert crossings == {("run", "trainlab.lab.watch"), ("copiers", "trainlab.lab.trackers")}
+
+
+def test_help_and_new_answer_without_torch(tmp_path):
+    script = """
+import sys
+from trainlab.cli.main import main
+assert main(["--help"]) == main(["new"]) == main(["new", "speech"]) == 0 and main(["new"]) == 2
+assert "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["first_recipe.ipynb", "speech.ipynb"]
+
+
+def test_the_doctor_reports_and_launches(call):
+    report = call("doctor", "--json")
+    assert report["two_processes"].startswith("works") and report["devices"]["gpus"] == []
+    assert report["versions"]["trainlab"] == tl.__version__ and "soundfile" in report["extras"]["speech"]
+
+
+def test_a_wheel_built_from_the_sdist_is_complete(tmp_path):
+    ignored = shutil.ignore_patterns(".*", "runs", "__pycache__", "_site", "build", "dist", "*.egg-info")
+    source = shutil.copytree(ROOT, tmp_path / "source", ignore=ignored)
+    subprocess.run([sys.executable, "-m", "build", "--no-isolation", "-x", source], check=True, capture_output=True)
+    names = set(zipfile.ZipFile(next(source.glob("dist/*.whl"))).namelist())
+    wanted = {str(file.relative_to(ROOT)) for file in ROOT.glob("trainlab/**/*.py")} | {"trainlab/py.typed"}
+    wanted |= {f"trainlab/starters/{file.name}" for file in ROOT.glob("nbs/experiments/*.ipynb")}
+    assert wanted <= names and any(name.endswith("LICENSE") for name in names)

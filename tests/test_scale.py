@@ -102,7 +102,7 @@ def test_the_image_recipe_shards(tmp_path):
     runs = []
     for shard in (False, True):
         torch.manual_seed(0)
-        setup = experiment(embedder="random", embedded_pairs=16, sample_steps=1, checkpointing=True, dropout=0)
+        setup = experiment(embedder="random", synthetic_pairs=16, sample_steps=1, checkpointing=True, dropout=0)
         sizes = dict(steps=3, batch_size=4, micro_batch=4 - 2 * shard, processes=1 + shard)
         runs.append(setup.fit(out=tmp_path / str(shard), shard=shard, **sizes))
     for name in ("train/loss", "train/grad_norm"):

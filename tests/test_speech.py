@@ -217,7 +217,9 @@ def test_sample_says_a_clip_in_a_voice(call, trained, tmp_path):
     assert len(sounds[0]) == pytest.approx(len(say("aio", "mid", 0)[0]), abs=240) and not np.allclose(
         *sounds, atol=1e-3
     )
-    assert (tmp_path / "new clip-as-voice.generated.png").is_file() and sample(trained, tmp_path / "own")["clips"] == 1
+    assert (tmp_path / "new clip-as-voice.generated.png").is_file() and sample(trained, tmp_path / "own")[
+        "examples"
+    ] == 1
     (tmp_path / "voice.wav").write_text("no audio")
     assert "voice.wav: it is damaged" in call(
         "sample", trained.path, "--voice", tmp_path / "voice.wav", "--out", tmp_path, status=2
@@ -235,7 +237,7 @@ def test_a_run_on_given_tokens_says_that_it_cannot_make_more(tmp_path):
     run = experiment(with_list(tmp_path, ROWS), **TINY).fit(
         out=tmp_path / "run", steps=1, batch_size=1, precision="bf16"
     )
-    assert sample(run, tmp_path / "out", data=tmp_path / "list.txt", limit=2)["clips"] == 2
+    assert sample(run, tmp_path / "out", data=tmp_path / "list.txt", limit=2)["examples"] == 2
     with pytest.raises(ValueError, match="cannot make any"):
         sample(run, tmp_path / "out", data=tmp_path / CLIPS[0][0])
 

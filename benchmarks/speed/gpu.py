@@ -20,7 +20,7 @@ PAPERS = {
     "segmentation": (8, {}),
     "text": (32, {"tokenizer": "openai-community/gpt2"}),
     "speech": (32, {}),
-    "image": (16, {"embedder": "random", "autoencoder": "fitted", "latent_scale": None, "embedded_pairs": 64}),
+    "image": (16, {"embedder": "random", "autoencoder": "fitted", "latent_scale": None, "synthetic_pairs": 64}),
     "portrait": (2, {"stage": "full", "identity": "random", "perceptual": "random", "perceptual_layers": None}),
 }
 
@@ -71,7 +71,7 @@ def compare(name: str, preset: str, steps: int, **fast: object) -> None:
     (size, changes), notes = PAPERS[name], list[str]()
     with quiet():
         setup = import_module(f"trainlab.recipes.{name}.commands").experiment(None, preset, **changes)
-    setup.recipe.previews = lambda batch: {}
+    type(setup.recipe).previews = tl.Recipe.previews
     given = dict(batch_size=size, micro_batch=None, ema=(), **fast)
     arms = {
         "plain": lambda: size / plain_step(setup, size, steps),

@@ -12,7 +12,7 @@ import numpy as np
 import PIL.Image
 import soundfile
 import torch
-from timing import quiet, seconds, show
+from timing import peak_memory, quiet, seconds, show
 
 import trainlab as tl
 from trainlab.engine.previews import save_previews
@@ -100,10 +100,10 @@ def start_up(name: str, data: Path, scratch: Path) -> tuple[float, float]:
                 continue
 
     time = seconds(wait)
-    peak = next(line for line in Path(f"/proc/{command.pid}/status").read_text().splitlines() if "VmHWM" in line)
+    peak = peak_memory(command.pid)
     command.kill()
     command.wait()
-    return time, int(peak.split()[1]) / 1000
+    return time, peak / 1e6
 
 
 def tenfold() -> None:

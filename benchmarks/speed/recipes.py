@@ -1,24 +1,41 @@
 """Each recipe's step beside the least that it could cost, and beside the plain way of doing it."""
 
 import copy
-import resource
+import os
 import tempfile
 import zipfile
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 import psutil
 import torch
 import torch.nn.functional as F
-from timing import DEVICE, RARELY, Clock, fit_step, in_a_fresh_process, interleaved, quiet, real, seconds, show, skip
+from timing import (
+    DEVICE,
+    RARELY,
+    fit_step,
+    in_a_fresh_process,
+    interleaved,
+    now,
+    peak_memory,
+    quiet,
+    real,
+    seconds,
+    show,
+    skip,
+    train_briefly,
+)
 from torch import Tensor
 
 import trainlab as tl
 from trainlab.engine.data import Loader, Part, indices_of, to_device
 from trainlab.engine.phases import phases_of
+from trainlab.engine.processes import Group
 from trainlab.engine.recipe import Progress, at, begin_training
 from trainlab.engine.seeds import seed_all
 
@@ -26,7 +43,7 @@ DEMOS = {
     "segmentation": ("segmentation", {}),
     "text": ("text/tinyshakespeare.txt", {}),
     "speech": ("speech/digits.tsv", {}),
-    "image": ("none", {"embedded_pairs": 400}),
+    "image": ("none", {"synthetic_pairs": 400}),
     "portrait": ("portrait/orl_faces.npz", {"stage": "full"}),
 }
 
@@ -36,23 +53,21 @@ def demo(name: str, **changes: Any) -> tl.Experiment:
     with quiet():
         experiment = import_module(f"trainlab.recipes.{name}.commands").experiment
         setup = experiment(real(DEMOS[name][0]), **DEMOS[name][1] | changes)
-    setup.recipe.previews = lambda batch: {}
+    type(setup.recipe).previews = tl.Recipe.previews
     return setup
 
 
-def bare_step(setup: tl.Experiment, steps: int, warm: int = 3) -> float:
-    """Forward, backward, clipping and update, on the batches and with the noise that `fit` would have."""
-    recipe, size, clock = setup.recipe.to(DEVICE), setup.settings["batch_size"], Clock(steps, warm)
-    parts = [Part("train", n, 0, indices_of(setup.train, 0, n, size)) for n in range(1, clock.total + 1)]
+def bare_steps(setup: tl.Experiment, count: int) -> Iterator[None]:
+    """Forward, backward, clipping and update on a copy, with the batches and the noise that `fit` would have."""
+    recipe, size = tl.private_copy(setup.recipe).to(DEVICE), setup.settings["batch_size"]
+    parts = [Part("train", n, 0, indices_of(setup.train, 0, n, size)) for n in range(1, count + 1)]
     batches = [to_device(batch, DEVICE) for batch in Loader(setup.train, recipe.collate, 0).batches(parts)]
     begin_training(recipe)
     phases = phases_of(recipe, 1e-5).values()
-    owned = [
-        [p for group in phase.optimizer.param_groups for p in group["params"] if p.requires_grad] for phase in phases
-    ]
     for step, batch in enumerate(batches, start=1):
-        with at(Progress(step, clock.total, 0, size)):
-            for turn, (phase, parameters) in enumerate(zip(phases, owned, strict=True)):
+        with at(Progress(step, count, 0, size, seed=0, _group=Group(DEVICE))):
+            for turn, phase in enumerate(phases):
+                parameters = [p for group in phase.optimizer.param_groups for p in group["params"] if p.requires_grad]
                 seed_all(0, "loss", turn, step, 0)
                 (phase.loss or recipe.loss)(batch).value.backward(inputs=parameters)
                 torch.nn.utils.clip_grad_norm_(parameters, 1.0)
@@ -60,16 +75,28 @@ def bare_step(setup: tl.Experiment, steps: int, warm: int = 3) -> float:
                 phase.optimizer.zero_grad()
             with torch.no_grad():
                 recipe.after_step([])
-        clock.tick()
-    return clock.per_step
+        yield
+
+
+def step_beside_bare(setup: tl.Experiment, count: int) -> tuple[list[float], list[float]]:
+    """The schedule, which `fit` asks once a step, makes a bare step. Both then meet the machine in the same mood."""
+    bare, marks = bare_steps(setup, count), dict[int, tuple[float, float]]()
+
+    def schedule(step: int) -> float:
+        if step not in marks:
+            marks[step] = (now(), next(bare) or now())
+        return 0.01
+
+    train_briefly(setup, count, schedule)
+    ours = [marks[n][0] - marks[n - 1][1] for n in range(6, count + 1)]
+    theirs = [marks[n][1] - marks[n][0] for n in range(6, count + 1)]
+    return [mean(ours[n::5]) for n in range(5)], [mean(theirs[n::5]) for n in range(5)]
 
 
 def steps() -> None:
     for name in DEMOS:
-        setup = demo(name)
-        count = max(10, round(1 / bare_step(setup, 5)))
-        found = interleaved({"fit": partial(fit_step, setup, count), "bare": partial(bare_step, setup, count)}, 7)
-        show(f"The {name} demo's step / its arithmetic alone", found["fit"], found["bare"], "≤ 1.05")
+        ours, bare = step_beside_bare(demo(name), 30 if name == "portrait" else 105)
+        show(f"The {name} demo's step / its arithmetic alone", ours, bare, "≤ 1.05")
 
 
 def two_processes() -> None:
@@ -79,7 +106,7 @@ def two_processes() -> None:
 
     def speed(processes: int, batch_size: int = 16) -> float:
         with tempfile.TemporaryDirectory() as out:
-            given = dict(out=out, steps=120, log_every=20, processes=processes, batch_size=batch_size, wait=False)
+            given = dict(out=out, steps=60, log_every=10, processes=processes, batch_size=batch_size, wait=False)
             run = tl.Experiment(copy.deepcopy(setup.recipe), setup.train, None, setup.settings).fit(**given | RARELY)
             return run.wait().history["speed/examples_per_second"].iloc[1:].median()
 
@@ -96,34 +123,38 @@ def two_processes() -> None:
     show("… two runs that never talk, the machine's limit", found["apart"], found["one"], "", "examples/s")
 
 
-def text_step(plain: bool) -> tuple[float, float]:
-    """Seconds, and the megabytes that the model and its training take at their peak."""
+def text_step(padded_to: str | None) -> tuple[float, float]:
+    """Seconds, and the megabytes that training takes at its peak, weights and optimiser included."""
     torch.set_num_threads(1)
     setup = demo("text", tokenizer="openai-community/gpt2")
-    net, longest = setup.recipe.net, int(setup.recipe.length_counts.nonzero().max()) + 1
+    longest = (
+        setup.recipe.config.max_length if padded_to == "maximum" else int(setup.recipe.length_counts.nonzero().max())
+    )
 
-    def everywhere(hidden: Any, where: Tensor, classes: int) -> Tensor:
-        x = hidden.layout.padded(net.norm(hidden.x, hidden.time, hidden.layout.rows))
-        x, where = F.pad(x, (0, 0, 0, longest - x.shape[1])), F.pad(where, (0, longest - where.shape[1]))
-        return net.projection(x)[where][:, :classes]
+    def everywhere(net: Any, hidden: Any, where: Tensor, classes: int) -> Tensor:
+        x, more = (
+            hidden.layout.padded(net.norm(hidden.x, hidden.time, hidden.layout.rows)),
+            max(0, longest - where.shape[1]),
+        )
+        return net.projection(F.pad(x, (0, 0, 0, more)))[F.pad(where, (0, more))][:, :classes]
 
-    if plain:
-        net.logits = everywhere
-    torch.optim.SGD(net.parameters())  # what an optimiser imports is no part of the step
-    before = psutil.Process().memory_info().rss - sum(p.nbytes for p in net.parameters())
+    if padded_to:
+        type(setup.recipe.net).logits = everywhere
+    torch.optim.SGD(setup.recipe.parameters())  # what an optimiser imports is no part of the step
+    before, training = psutil.Process().memory_info().rss, bare_steps(setup, 9)
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
-    time = bare_step(setup, 8)
-    peak = torch.cuda.max_memory_allocated() or 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
-    return time, peak / 1e6
+    next(training)
+    time = seconds(lambda: list(training)) / 8
+    return time, (torch.cuda.max_memory_allocated() or peak_memory(os.getpid()) - before) / 1e6
 
 
 def text() -> None:
-    found = interleaved(
-        {name: partial(in_a_fresh_process, text_step, name == "plain") for name in ("ours", "plain")}, 3
-    )
-    ours, plain = (list(zip(*found[name], strict=True)) for name in ("ours", "plain"))
-    show("Text with GPT-2's vocabulary: logits everywhere / ours", plain[0], ours[0], "≥ 3")
+    found = interleaved({str(to): partial(in_a_fresh_process, text_step, to) for to in (None, "maximum", "longest")}, 3)
+    ours, plain, tight = (list(zip(*samples, strict=True)) for samples in found.values())
+    show("Text with GPT-2's vocabulary: logits everywhere, padded to 64 / ours", plain[0], ours[0], "≥ 3")
     show("… peak memory, ours / theirs", ours[1], plain[1], "≤ 0.5", "MB")
+    show("… padded only to the longest line", tight[0], ours[0], "≥ 3")
+    show("… peak memory, ours / theirs", ours[1], tight[1], "", "MB")
 
 
 def sampling() -> None:
@@ -156,7 +187,7 @@ def speech() -> None:
 
 
 def image() -> None:
-    larger = dict(embedder="facebook/dinov2-small", embedder_size=112, embedder_layer=None, embedded_pairs=100)
+    larger = dict(embedder="facebook/dinov2-small", embedder_size=112, embedder_layer=None, synthetic_pairs=100)
     for what, changes, count in (("Image: frozen models every step / ours", {}, 8), ("… with DINOv2-small", larger, 2)):
         setups = {name: demo("image", cache=name == "ours", **changes) for name in ("plain", "ours")}
         found = interleaved({name: partial(fit_step, setup, count, 1) for name, setup in setups.items()}, rounds=3)

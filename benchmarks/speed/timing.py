@@ -62,6 +62,12 @@ class Clock:
         return (self.marks[1] - self.marks[0]) / self.steps
 
 
+def train_briefly(setup: tl.Experiment, steps: int, schedule: Callable[[int], float], **changes: Any) -> None:
+    with tempfile.TemporaryDirectory() as out, quiet():
+        given = dict(out=out, steps=steps, schedule=schedule, log_every=10, monitor="train/loss") | RARELY
+        tl.Experiment(setup.recipe, setup.train, None, setup.settings).fit(**given | changes)
+
+
 def fit_step(setup: tl.Experiment, steps: int, warm: int = 3, **changes: Any) -> float:
     """Seconds per step of `fit`, data and logging included. The schedule is asked once a step, so it keeps the time."""
     clock, asked = Clock(steps, warm), set()
@@ -72,10 +78,13 @@ def fit_step(setup: tl.Experiment, steps: int, warm: int = 3, **changes: Any) ->
             clock.tick()
         return 0.01
 
-    with tempfile.TemporaryDirectory() as out, quiet():
-        given = dict(out=out, steps=clock.total, schedule=schedule, log_every=10, monitor="train/loss") | RARELY
-        tl.Experiment(setup.recipe, setup.train, None, setup.settings).fit(**given | changes)
+    train_briefly(setup, clock.total, schedule, **changes)
     return clock.per_step
+
+
+def peak_memory(process: int) -> int:
+    lines = Path(f"/proc/{process}/status").read_text().splitlines()
+    return 1024 * int(next(line for line in lines if "VmHWM" in line).split()[1])
 
 
 def interleaved(arms: Mapping[str, Callable[[], float]], rounds: int) -> Samples:

@@ -38,7 +38,7 @@ with tempfile.TemporaryDirectory() as out:
     assert tl.fit(Mean(), torch.ones(4), out=out, steps=3, processes=2, timeout=10).weights()["mean"] > 0
 """
 
-# %% ../../nbs/cli/05_doctor.ipynb #7bc10701
+# %% ../../nbs/cli/05_doctor.ipynb #3f46dc90
 def _version(package: str) -> str | None:
     try:
         return metadata.version(package)
@@ -75,6 +75,6 @@ def doctor(words: list[str]) -> dict[str, Any]:
         "versions": versions,
         "devices": devices,
         "extras": extras(),
-        "two processes": launch,
+        "two_processes": launch,
         "ok": not trial.returncode,
     }

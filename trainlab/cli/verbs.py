@@ -26,12 +26,12 @@ from ..engine.seeds import seed_all
 from ..engine.signals import Terminated
 from ..engine.stages import Stages
 
-# %% ../../nbs/cli/02_verbs.ipynb #d15659ec
-def builtin(name: str) -> ModuleType:
+# %% ../../nbs/cli/02_verbs.ipynb #acc5e6da
+def builtin(name: str, part: str = "commands") -> ModuleType:
     names = [module.name for module in pkgutil.iter_modules(trainlab.recipes.__path__)]
     if name.lower() not in names:
         raise ValueError(f"{name} is not a built-in recipe. {nearest(name, names)} Your own goes as module:function.")
-    return import_module(f"trainlab.recipes.{name.lower()}.commands")
+    return import_module(f"trainlab.recipes.{name.lower()}.{part}")
 
 
 def users_function(target: str) -> Callable[..., Any]:
@@ -81,11 +81,11 @@ def _read(prog: str, about: Any, words: list[str], groups: dict[str, dict[str, O
             parser.error(f"{option.flag} is required ({option.help or 'it has no default'})")
     return given
 
-# %% ../../nbs/cli/02_verbs.ipynb #52afe242
+# %% ../../nbs/cli/02_verbs.ipynb #4c022cfc
 def train(target: str, words: list[str]) -> dict[str, Any]:
     commands = None if ":" in target else builtin(target)
     make = commands.experiment if commands else users_function(target)
-    own, config = options_of(make), options_of(commands.Config) if commands else {}
+    own, config = options_of(make), options_of(builtin(target, "config").Config) if commands else {}
     training = options_of(fit, without=("recipe", "train", "valid"))
     training["out"].required = False
     given = _read(f"trainlab train {target}", make, words, {"training": training, "recipe": own, "config": config})
@@ -114,7 +114,7 @@ def prepare(target: str, words: list[str]) -> dict[str, Any]:
 def _on_data(verb: str, target: str, words: list[str]) -> dict[str, Any]:
     if ":" in target or not hasattr(commands := builtin(target), verb):
         raise ValueError(f"{target} has nothing to prepare. Give its data straight to `trainlab train {target}`.")
-    function, reading = getattr(commands, verb), getattr(commands, "DataConfig", None)
+    function, reading = getattr(commands, verb), getattr(builtin(target, "config"), "Reading", None)
     groups = {"data": options_of(function), "config": options_of(reading) if reading else {}}
     return function(**_read(f"trainlab {verb} {target}", function, words, groups))
 
@@ -123,6 +123,8 @@ def _check_users(target: str, words: list[str]) -> dict[str, Any]:
     make = users_function(target)
     given = _read(f"trainlab check {target}", make, words, {"recipe": options_of(make)})
     experiment = _as_experiment(make(**given), target)
+    if isinstance(experiment, Stages):
+        experiment = next(iter(experiment.makers.values()))(None)
     splits = {name: data for name in ("train", "valid") if (data := getattr(experiment, name)) is not None}
     skipped = []
     for name, data in splits.items():

@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['monitored_name', 'badness', 'DamagedCheckpoint', 'Checkpoints']
 
-# %% ../../nbs/engine/11_checkpoints.ipynb #c8c0b375
+# %% ../../nbs/engine/11_checkpoints.ipynb #6dfee817
 import math
 import shutil
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,7 @@ def badness(metrics: Mapping[str, float], monitor: str) -> float:
     value = metrics.get(monitored_name(monitor), math.nan)
     return math.inf if not math.isfinite(value) else -value if monitor.startswith("max:") else value
 
-# %% ../../nbs/engine/11_checkpoints.ipynb #fa757028
+# %% ../../nbs/engine/11_checkpoints.ipynb #57e61c0f
 class DamagedCheckpoint(ValueError):
     """A file of a checkpoint has changed since it was written."""
 
@@ -83,15 +84,27 @@ class Checkpoints:
     def has(self, step: int, name: str) -> bool:
         return (self.folder / f"step-{step}" / f"{name}.safetensors").exists()
 
-    def load(self, step: int, name: str, verify: bool = True) -> dict[str, Any]:
+    def load(self, step: int, name: str, verify: bool = True, mapped: bool = False) -> dict[str, Any]:
         if verify and self.has(step, name):
             self.require_sound(step, f"{name}.safetensors")
-        return load_state(self.folder / f"step-{step}" / f"{name}.safetensors")
+        return load_state(self.folder / f"step-{step}" / f"{name}.safetensors", mapped)
+
+    def annotate(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Add the scores of a validation that came after the save."""
+        if (folder := self.folder / f"step-{step}").is_dir():
+            write_json(folder / "validation.json", {name: v for name, v in metrics.items() if math.isfinite(v)})
+
+    def is_validated(self, step: int) -> bool:
+        return (self.folder / f"step-{step}/validation.json").exists() or "valid/loss" in self._notes(step)["metrics"]
 
     def _notes(self, step: int) -> dict[str, Any]:
-        return (
-            {"metrics": {}} if self.damage(step, "state.json") else read_json(self.folder / f"step-{step}/state.json")
-        )
+        folder = self.folder / f"step-{step}"
+        notes: dict[str, Any] = {"metrics": {}} if self.damage(step, "state.json") else read_json(folder / "state.json")
+        with suppress(FileNotFoundError, ValueError, TypeError):
+            notes["metrics"] |= {
+                name: float(value) for name, value in dict(read_json(folder / "validation.json")).items()
+            }
+        return notes
 
     def scores(self, monitor: str) -> dict[int, float]:
         """Each checkpoint's `badness`, best first; among equals, the newest first."""

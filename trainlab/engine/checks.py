@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['check_recipe', 'in_lockstep', 'checked_job']
 
-# %% ../../nbs/engine/54_checks.ipynb #5c7fa1d0
+# %% ../../nbs/engine/54_checks.ipynb #cb0f01b6
 import os
+import re
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from .recipe import Recipe
 from .seeds import borrowed_generators
 from .settings import Settings, make_settings
 
-# %% ../../nbs/engine/54_checks.ipynb #605289c4
+# %% ../../nbs/engine/54_checks.ipynb #d9a14f9c
 def check_recipe(recipe: object) -> None:
     if isinstance(recipe, type):
         raise ValueError(f"recipe is the class {recipe.__name__}. Pass an instance: {recipe.__name__}().")
@@ -83,5 +84,7 @@ def checked_job(
         raise ValueError(f"monitor={monitor!r} needs validation data. Pass valid, or monitor a train/ metric.")
     given["init_from"] = None if start is None else os.path.normpath(start)
     job = Job(recipe, train, valid, make_settings(len(train), **given), RunDirectory(out))
+    if (averaged := re.search(r"valid/ema([\d.]+)/", monitor)) and averaged[1] not in map(str, job.settings.ema):
+        raise ValueError(f"monitor={monitor!r} needs {averaged[1]} among ema={job.settings.ema}. Change one of them.")
     _check_devices(job)
     return job

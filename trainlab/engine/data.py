@@ -139,7 +139,7 @@ def _unchanged(batch: Any) -> Any:
 def _start_worker(parent: int, _: int) -> None:
     obey_only(parent)
 
-# %% ../../nbs/engine/06_data.ipynb #8804c3ea
+# %% ../../nbs/engine/06_data.ipynb #cc1e74ed
 def tensors_in(batch: Any) -> Iterator[torch.Tensor]:
     if isinstance(batch, torch.Tensor):
         yield batch
@@ -153,7 +153,7 @@ def tensors_in(batch: Any) -> Iterator[torch.Tensor]:
 def to_device(batch: Any, device: torch.device) -> Any:
     if isinstance(batch, torch.Tensor):
         if device.type == "cuda" and batch.is_cpu and batch.layout == torch.strided:
-            return batch.pin_memory().to(device, non_blocking=True)
+            return (batch if all(batch.stride()) else batch.contiguous()).pin_memory().to(device, non_blocking=True)
         return batch.to(device)
     if isinstance(batch, list | tuple):
         items = [to_device(item, device) for item in batch]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['fit', 'with_defaults']
 
-# %% ../../nbs/engine/23_fit.ipynb #518bd3ea
+# %% ../../nbs/engine/23_fit.ipynb #86bdd07e
 import inspect
 import os
 import sys
@@ -29,7 +29,7 @@ from .job import Job
 from .launch import kill, spawn
 from .loop import Loop
 from .parcel import pack
-from .plan import Plan, begin, decide
+from .plan import LEFT_HALF_TRAINED, Plan, begin, decide
 from .processes import Group, launched_together
 from .recipe import Recipe
 from .run import Run, open_view
@@ -40,7 +40,7 @@ from .steering import ask_to_stop
 from .summary import summary
 from .weights import match
 
-# %% ../../nbs/engine/23_fit.ipynb #16888b54
+# %% ../../nbs/engine/23_fit.ipynb #d104e247
 def _device_of(recipe: Recipe) -> torch.device:
     return next(recipe.parameters()).device
 
@@ -76,6 +76,7 @@ def _train_here(job: Job, group: Group, release: Callable[[], None]) -> Run:
             with borrowed_generators(), torch.enable_grad():
                 Loop(job, group, view.refresh if view else lambda: None).run(watched=group.size > 1)
         except BaseException as error:
+            LEFT_HALF_TRAINED[job.recipe] = run.path
             report_failure(job.directory, group.rank)
             with suppress(OSError):
                 if group.rank == 0:
@@ -86,7 +87,7 @@ def _train_here(job: Job, group: Group, release: Callable[[], None]) -> Run:
         group.sum(0)  # no rank returns before the lock is free
     return _load_last(job) if job.settings.shard and group.size > 1 else run
 
-# %% ../../nbs/engine/23_fit.ipynb #0b8b6bd5
+# %% ../../nbs/engine/23_fit.ipynb #d9b03882
 def _follow(job: Job, supervisor: Popen[bytes], wait: bool) -> Run:
     run = Run(job.directory.path)
 
@@ -109,9 +110,12 @@ def _follow(job: Job, supervisor: Popen[bytes], wait: bool) -> Run:
         finally:
             kill(supervisor)
             run._block(timeout=None)
+        if supervisor.returncode > 0:
+            said = (job.directory.logs / "launcher.log").read_text(errors="replace")[-3000:]
+            job.directory.update_record(status="failed", error=f"The supervisor could not start:\n\n{said}")
         return run.wait()
 
-# %% ../../nbs/engine/23_fit.ipynb #6d5035e3
+# %% ../../nbs/engine/23_fit.ipynb #66ee596b
 def _in_group(job: Job, group: Group, choose: Callable[[], Plan]) -> Run:
     with ExitStack() as holding:
         outcome: tuple[bool, int, int] | Exception | None = None
@@ -134,10 +138,6 @@ def _in_group(job: Job, group: Group, choose: Callable[[], Plan]) -> Run:
 
 
 def _hand_back(job: Job, plan: Plan) -> Run:
-    """Return a run that has all its steps. It may have been killed between its last save and saying so."""
-    record = job.directory.record()
-    if record["status"] != "finished" and job.start >= record["settings"]["steps"]:
-        job.directory.update_record(status="finished", error=None)
     print(*plan.messages, sep="\n", flush=True)
     return _load_last(job)
 

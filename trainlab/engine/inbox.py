@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Inbox']
 
-# %% ../../nbs/engine/53_inbox.ipynb #7d772f3e
+# %% ../../nbs/engine/53_inbox.ipynb #ca0a9066
+import os
 import time
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from .directory import RunDirectory
 from .processes import Group
 from .steering import HERE, waiting
 
-# %% ../../nbs/engine/53_inbox.ipynb #ff9eb32c
+# %% ../../nbs/engine/53_inbox.ipynb #15dc768d
 class Inbox:
     def __init__(self, directory: RunDirectory, group: Group) -> None:
         self._directory, self._group, self._next_look = directory, group, 0.0
@@ -29,7 +30,8 @@ class Inbox:
             requests = waiting(self._directory) if first else {}
             self._open = {file: request for file, request in requests.items() if file not in self._taken}
             asked = {key: value for request in self._open.values() for key, value in (request or {"": 0}).items()}
-            asked |= {"stop": True} if self._directory.stop_file.exists() else {}
+            if HERE.stop == self._directory.path or os.path.exists(self._directory.stop_file):
+                asked["stop"], HERE.stop = True, None
         if self._group.size > 1 and self._group.sum(len(asked))[0]:
             asked = {key: value for some in self._group.gather(asked) for key, value in some.items()}
         return asked

@@ -29,12 +29,16 @@ def rate_groups(model: nn.Module, lr: float, factors: Mapping[str, float]) -> li
         groups.setdefault(factors.get(home, 1.0), []).extend([parameter] * parameter.requires_grad)
     return [{"params": members, "lr": lr * factor} for factor, members in groups.items() if members]
 
-# %% ../../nbs/engine/28_inner.ipynb #a6095a99
+# %% ../../nbs/engine/28_inner.ipynb #72497285
 def private_copy(recipe: R) -> R:
     """A copy that shares the frozen helpers."""
     held = (value for module in recipe.modules() for value in vars(module).values() if isinstance(value, torch.Tensor))
     results = {id(value): value.detach().clone() for value in held if not value.is_leaf}  # which deepcopy refuses
-    return copy.deepcopy(recipe, results | {id(helper): helper for helper in recipe.frozen_modules()})
+    private = copy.deepcopy(recipe, results | {id(helper): helper for helper in recipe.frozen_modules()})
+    for module in private.modules():
+        if hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable"):  # compiled for the original's weights
+            del module.forward
+    return private
 
 
 @contextmanager

@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['PATIENCE', 'Loop']
 
-# %% ../../nbs/engine/17_loop.ipynb #f710353a
+# %% ../../nbs/engine/17_loop.ipynb #10d78e96
 import math
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,6 @@ import torch
 
 from .checkpoints import Checkpoints, badness, monitored_name
 from .compiling import compiled
-from .data import Examples
 from .directory import read_json, write_json
 from .identity import fingerprint
 from .inbox import Inbox
@@ -37,7 +36,7 @@ from .weights import is_finite, own_state
 
 PATIENCE = {"fp16": 30, "otherwise": 10}  # non-finite updates in a row that end a run; fp16 must find its loss scale
 
-# %% ../../nbs/engine/17_loop.ipynb #63b511f8
+# %% ../../nbs/engine/17_loop.ipynb #fae849e4
 class Loop:
     def __init__(self, job: Job, group: Group, on_progress: Callable[[], None] = lambda: None) -> None:
         self.job, self.group, self.directory, self.settings = job, group, job.directory, job.settings
@@ -52,7 +51,8 @@ class Loop:
         """Train to the end, or until asked to stop. A `watched` process is ended if the run hangs."""
         settings, group, scribe = self.settings, self.group, self.scribe
         before = fingerprint(self.job.recipe, settings).values
-        self.directory.log(f"rank {group.rank} of {group.size} on {group.device}", group.rank)
+        with suppress(OSError):
+            self.directory.log(f"rank {group.rank} of {group.size} on {group.device}", group.rank)
         with ExitStack() as stack:
             if watched and settings.timeout:
                 stack.enter_context(watching_for_hangs(self.directory, group.rank, group.size, settings.timeout))
@@ -79,14 +79,32 @@ class Loop:
         own = own_state(self.job.recipe, keep_vars=True).items()
         self._trained = [k for k, v in own if getattr(v, "requires_grad", False) and is_finite(v)]
         self.trainer = self.job.trainer(self.group)
-        self.trainer.steering = self.directory.record()["steering"]
         self.trainer.shrink = self._shrink if self.settings.auto_micro_batch else None
         if self.settings.compile:
             stack.enter_context(compiled(self.trainer.recipe))
+        if self.scribe and self.trainer.unrestored:
+            self.directory.warn(
+                f"These were not restored from the checkpoint: {'; '.join(self.trainer.unrestored[:10])}."
+            )
+        self.trainer.steering, self._best, *owed = self.group.gather(self._recall() if self.scribe else None)[0]
+        self._look({}, True, *owed)
+
+    def _recall(self) -> tuple[Any, float, bool, bool]:
+        """The steered rates, the best score, and whether the starting step is owed its validation and previews."""
+        settings, store, start = self.settings, Checkpoints(self.directory.checkpoints), self.job.start
+        validate, preview = (
+            start > 0 and (start == settings.steps or not start % every)
+            for every in (settings.valid_every, settings.sample_every)
+        )
+        return (
+            self.directory.record()["steering"],
+            min(store.scores(settings.monitor).values(), default=math.inf),
+            validate and not store.is_validated(start),
+            preview and not (self.directory.media / f"step-{start}").exists(),
+        )
 
     def _train(self) -> None:
-        settings, trainer, scribe, valid = self.settings, self.trainer, self.scribe, self.job.valid
-        best = min(Checkpoints(self.directory.checkpoints).scores(settings.monitor).values(), default=math.inf)
+        settings, trainer, scribe = self.settings, self.trainer, self.scribe
         histograms = scribe and any("+gradients" in tracker for tracker in settings.trackers)
         warm = min(self.step + 3, (self.step + settings.steps) // 2)  # where a profile begins
         seconds, waited, examples = 0.0, 0.0, 0
@@ -113,49 +131,58 @@ class Loop:
             if log:
                 row["speed/examples_per_second"] = examples / seconds
                 seconds, waited, examples = 0.0, 0.0, 0
-            if validate and valid is not None:
-                row |= self._validate(valid)
-                save |= badness(row, settings.monitor) < best
-                best = min(best, badness(row, settings.monitor))
             if scribe and (row or trainer.histograms):
                 scribe.log(row, trainer.histograms)
             asked = self._inbox.read()
-            if asked or save or preview or settings.ema_snapshots:
-                self._serve(row, save, preview, asked)
-            elif scribe and step == self.job.start + 1 and not settings.shard:
+            if asked or save or validate or preview or settings.ema_snapshots:
+                self._serve(row, asked, save, validate, preview)
+            elif scribe and step == self.job.start + 1 and trainer.whole:
                 scribe.saver.prepare(trainer.state())
-            if validate:
-                self._check_monitor(row)
             if "stop" in asked:
                 break
             if scribe:
                 scribe.publish()
 
-    def _validate(self, valid: Examples) -> dict[str, float]:
-        with PULSE.slow_work():
-            if self.scribe:
-                self.scribe.publish("validating")
-            return self.trainer.validate(self.step, valid)
-
-    def _serve(self, row: dict[str, float], save: bool, preview: bool, asked: dict[str, Any]) -> None:
+    def _serve(self, row: dict[str, float], asked: dict[str, Any], save: bool, validate: bool, preview: bool) -> None:
         """All that happens between some steps only. Every rank takes part, since it may hold a shard of the weights."""
-        scribe, settings, inbox = self.scribe, self.settings, self._inbox
+        settings, last = self.settings, self.step == self.settings.steps
         if isinstance(asked.get("lr"), int | float):
             self._steer(asked["lr"])
         if isinstance(asked.get("profile"), int):
-            self._begin_profile(asked["profile"], inbox.take("profile"))
+            self._begin_profile(asked["profile"], self._inbox.take("profile"))
         with PULSE.slow_work():
-            if settings.ema_snapshots and (not self.step % settings.ema_snapshots or self.step == settings.steps):
+            if settings.ema_snapshots and (last or not self.step % settings.ema_snapshots):
                 states = self.trainer.snapshot()
-                if scribe:
-                    scribe.snapshot(states)
-            if save or "stop" in asked or "save" in asked:
-                states = self.trainer.state()
-                if scribe:
-                    scribe.save(states, row, self._trained, inbox.take("save"))
-            if (preview or "preview" in asked) and type(self.job.recipe).previews is not Recipe.previews:
-                self._draw()
-        inbox.answer()
+                if self.scribe:
+                    self.scribe.snapshot(states)
+            if saved := save or "stop" in asked or "save" in asked:
+                self._save(row)
+            if last or "stop" not in asked:
+                self._look(row, saved, validate, preview or "preview" in asked)
+        self._inbox.answer()
+
+    def _save(self, row: dict[str, float]) -> None:
+        states = self.trainer.state()
+        if self.scribe:
+            self.scribe.save(states, row, self._trained, self._inbox.take("save"))
+
+    def _look(self, row: dict[str, float], saved: bool, validate: bool, preview: bool) -> None:
+        scribe, monitor = self.scribe, self.settings.monitor
+        if validate and self.job.valid is not None:
+            if scribe:
+                scribe.publish("validating")
+            scores = self.trainer.validate(self.step, self.job.valid)
+            if scribe:
+                scribe.log(scores)
+            if saved and scribe:
+                scribe.annotate(scores)
+            elif not saved and badness(row | scores, monitor) < self._best:
+                self._save(row | scores)
+            self._best = min(self._best, badness(row | scores, monitor))
+            if (wanted := monitored_name(monitor)).startswith("valid/") and wanted not in scores:
+                raise ValueError(f"monitor={monitor!r} is not among the metrics. Choose from: {', '.join(scores)}.")
+        if preview and type(self.job.recipe).previews is not Recipe.previews:
+            self._draw()
 
     def _draw(self) -> None:
         with self.trainer.evaluated() as recipe:
@@ -190,16 +217,14 @@ class Loop:
         for phase in self.trainer.phases:
             if must_know or not phase.blind:
                 phase.settle()
-                if not phase.skipped_in_a_row:
-                    continue
-                first = step - step % phase.every - (phase.skipped_in_a_row - 1) * phase.every
+                first = phase.skipped_from
                 if phase.skipped_in_a_row >= patience:
                     raise FloatingPointError(
                         f"The loss or its gradient was NaN or infinite in every update from step {first} to step "
                         f"{step}; none was applied. Step {first} had the examples {self.job.examples(first)[:256]}. "
                         f"run.replay({first}) finds the place. Check the data and the loss, lower lr, or set clip."
                     )
-                if self.scribe and not fp16 and not self._warned_of_skips:
+                if first > self.job.start and self.scribe and not fp16 and not self._warned_of_skips:
                     self._warned_of_skips = True
                     self.directory.warn(
                         f"Step {first} was skipped, since its loss or gradient was not finite. train/skipped counts "
@@ -220,12 +245,6 @@ class Loop:
             self.scribe.attempt(write_json, self.directory.profile / "summary.json", summary)
         while self._profile_requests:
             self._profile_requests.pop().unlink(missing_ok=True)
-
-    def _check_monitor(self, row: dict[str, float]) -> None:
-        wanted = monitored_name(self.settings.monitor)
-        if wanted.startswith("valid/") and "valid/loss" in row and wanted not in row:
-            names = ", ".join(name for name in row if name.startswith("valid/"))
-            raise ValueError(f"monitor={self.settings.monitor!r} is not among the metrics. Choose from: {names}.")
 
     def _forget_changed(self, before: dict[str, str]) -> None:
         """A value that training itself changed, such as a counter, is state and no part of the recipe's identity."""

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Converter', 'Gate', 'ActivePhase', 'phases_of', 'activate_phases']
 
-# %% ../../nbs/engine/15_phases.ipynb #d2a8ab4b
+# %% ../../nbs/engine/15_phases.ipynb #c0220505
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer
+from torch.optim import Adam, AdamW, Optimizer
 
 from .processes import Group
 from .pulse import PULSE
@@ -24,7 +24,7 @@ from .stepping import stepper
 
 Converter = Callable[[str, Any], Any]  # from a parameter's name and a tensor of its state
 
-# %% ../../nbs/engine/15_phases.ipynb #c11d6b39
+# %% ../../nbs/engine/15_phases.ipynb #182dd09e
 class Gate(nn.Module):
     def __init__(self, parameters: list[nn.Parameter]) -> None:
         super().__init__()
@@ -50,12 +50,13 @@ class ActivePhase:
         self._others = list({parameter for parameter in names if parameter.requires_grad} - set(given))
         self._initial = [dict(options) for options in self.optimizer.param_groups]
         self.scaler = torch.amp.GradScaler(group.device.type, enabled=settings.precision == "fp16")
-        self.blind = group.device.type != "cpu" and all(options.get("fused") for options in self._initial)
+        fused = isinstance(self.optimizer, Adam | AdamW) and all(options.get("fused") for options in self._initial)
+        self.blind = fused and group.device.type != "cpu"
         self.gate: Callable[[Callable[[], Tensor]], Tensor] = lambda compute: compute()
         if group.size > 1:
             self._connect()
-        self.skipped = self.skipped_in_a_row = 0
-        self._verdicts: list[Any] = []
+        self.skipped = self.skipped_in_a_row = self.skipped_from = 0  # the last is where the latest row began
+        self._verdicts: dict[int, Any] = {}
         self.optimizer.zero_grad()
 
     def _connect(self) -> None:
@@ -79,8 +80,8 @@ class ActivePhase:
         """Gradients are exchanged once a step, in the backward pass that has `now` set."""
         return self.gate.no_sync() if not now and isinstance(self.gate, DistributedDataParallel) else nullcontext()
 
-    def nothing(self, value: Tensor | None = None) -> Tensor:
-        """A loss without effect, in place of a `value` that may be 0/0: the other ranks still wait for a gradient."""
+    def nothing(self) -> Tensor:
+        """A loss without effect, for when the other ranks still wait for a gradient."""
         return next((p for p in self.parameters if p.grad is not None), self.parameters[0]).flatten()[:0].sum().real
 
     def exchange(self) -> None:
@@ -114,7 +115,7 @@ class ActivePhase:
             torch._foreach_mul_(gradients, factor)
         return norm
 
-    def update(self, figure: Any, wanted: bool) -> bool | Tensor:
+    def update(self, step: int, figure: Any, wanted: bool) -> bool | Tensor:
         """Make the update if it is `wanted` and `figure` is finite. Returns whether that is finite."""
         sound = figure.isfinite() if self.blind else math.isfinite(figure)
         if wanted and isinstance(sound, Tensor):
@@ -122,12 +123,16 @@ class ActivePhase:
         elif wanted and sound:
             self._step(None)
         self.scaler.update()
-        self._verdicts.append(sound)
+        self._verdicts[step] = sound
         return sound
 
     def settle(self) -> None:
         """Count the updates that were skipped since the last call."""
-        for sound in torch.stack(self._verdicts).tolist() if self.blind and self._verdicts else self._verdicts:
+        verdicts = list(self._verdicts.values())
+        for step, sound in zip(
+            self._verdicts, torch.stack(verdicts).tolist() if self.blind and verdicts else verdicts, strict=True
+        ):
+            self.skipped_from = self.skipped_from if sound or self.skipped_in_a_row else step
             self.skipped += not sound
             self.skipped_in_a_row = 0 if sound else self.skipped_in_a_row + 1
         self._verdicts.clear()
@@ -152,7 +157,7 @@ class ActivePhase:
             ],
             "kind": type(self.optimizer).__name__,
             "scaler": self.scaler.state_dict(),
-            "skipped": (self.skipped, self.skipped_in_a_row),
+            "skipped": (self.skipped, self.skipped_in_a_row, self.skipped_from),
         }
 
     def restore(self, saved: Mapping[str, Any], convert: Converter = lambda name, value: value) -> None:
@@ -172,7 +177,7 @@ class ActivePhase:
             self.optimizer.load_state_dict(packed)
         if saved["scaler"]:
             self.scaler.load_state_dict(saved["scaler"])
-        self.skipped, self.skipped_in_a_row = saved["skipped"]
+        self.skipped, self.skipped_in_a_row, self.skipped_from = saved["skipped"]
 
 
 def _same(a: Any, b: Any) -> bool:

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['PARTS', 'Profile']
 
-# %% ../../nbs/engine/44_profiling.ipynb #f78bad78
+# %% ../../nbs/engine/44_profiling.ipynb #55bc77ec
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from torch.profiler import profile, record_function
 PARTS = ("data", "forward", "backward", "communication", "update")
 _TRACED = 2
 
-# %% ../../nbs/engine/44_profiling.ipynb #09dc626b
+# %% ../../nbs/engine/44_profiling.ipynb #36835a5b
 class Profile:
     def __init__(self, steps: int, device: torch.device, folder: Path, rank: int) -> None:
         self._wanted, self._device, self._trace_file = steps, device, folder / f"trace-{rank}.json"
@@ -51,8 +51,9 @@ class Profile:
         self.enter(None)
         if self._tracer:
             self._tracer.stop()
-            self._trace_file.parent.mkdir(exist_ok=True)
-            self._tracer.export_chrome_trace(str(self._trace_file))
+            with suppress(OSError, RuntimeError):  # a trace is not worth a run
+                self._trace_file.parent.mkdir(exist_ok=True)
+                self._tracer.export_chrome_trace(str(self._trace_file))
         return {
             part: 1000 * seconds / max(1, min(self._wanted, self._steps)) for part, seconds in self._seconds.items()
         }

@@ -21,7 +21,7 @@ from .settings import Settings
 if TYPE_CHECKING:
     from trainlab.engine.run import Run
 
-# %% ../../nbs/engine/32_revival.ipynb #8ed0de8e
+# %% ../../nbs/engine/32_revival.ipynb #2e483959
 def settings_at(run: "Run", step: int) -> Settings:
     """The settings under which update `step` was made; a resume may have changed some since."""
     sessions = run.directory.record()["settings_by_start"]
@@ -30,20 +30,20 @@ def settings_at(run: "Run", step: int) -> Settings:
 
 def config_fields(run: "Run") -> set[str]:
     """Those of a built-in recipe; none of any other."""
-    commands = _commands_of(run)
-    return {field.name for field in fields(commands.Config)} if commands else set()
+    config = _part_of(run, "config")
+    return {field.name for field in fields(config.Config)} if config else set()
 
 
-def _commands_of(run: "Run") -> Any:
+def _part_of(run: "Run", name: str) -> Any:
     found = re.fullmatch(r"(trainlab\.recipes\.\w+)\.recipe", run.directory.record()["recipe"]["module"])
-    return import_module(f"{found[1]}.commands") if found else None
+    return import_module(f"{found[1]}.{name}") if found else None
 
 
 def revive(run: "Run", recipe: Any = None, train: Any = None, valid: Any = None, **config: Any) -> Experiment:
     """A private copy of the recipe, with its data and any schedule function. `config` changes a built-in recipe."""
     record, known = run.directory.record(), None if config else run._experiment
     if known is None and (recipe is None or train is None):
-        if (commands := _commands_of(run)) is None or record["data"] is None:
+        if (commands := _part_of(run, "commands")) is None or record["data"] is None:
             raise ValueError(
                 f"{run.path} was trained with your own code or data, which a run does not hold. "
                 f"Pass them: recipe={record['recipe']['class']}(...), train=..., valid=..."

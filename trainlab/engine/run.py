@@ -64,7 +64,7 @@ class _Relaying:
 def open_view(run: "Run") -> View:
     return _Relaying(run)
 
-# %% ../../nbs/engine/19_run.ipynb #0dd5c3ac
+# %% ../../nbs/engine/19_run.ipynb #38cf5a49
 class Run:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.directory = RunDirectory(path)
@@ -237,6 +237,7 @@ class Run:
     def stop(self, wait: bool = True) -> Self:
         """Save and end at the next step. Blocks until then, unless `wait` is false or the recipe itself is calling."""
         if self.directory.is_live():
+            self.directory.stop_file.touch()  # unlike a signal, this call can say that it was not allowed to
             ask_to_stop(self.directory)
         if wait and progress() is None:
             self._block(None)

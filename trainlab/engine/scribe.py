@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['States', 'Scribe']
 
-# %% ../../nbs/engine/42_scribe.ipynb #465d4d29
+# %% ../../nbs/engine/42_scribe.ipynb #3be513bd
 import json
 import threading
 import time
@@ -22,13 +22,13 @@ from .directory import RunDirectory, append_text, sync, write_json
 from .history import describe_row, row_line
 from .processes import peak_memory
 from .pulse import PULSE
-from .saver import FULL, Files, Saver
+from .saver import PASSING, Files, Saver
 from .settings import Settings
 from .weights import is_finite
 
 States = Mapping[str, Mapping[str, Any]]
 
-# %% ../../nbs/engine/42_scribe.ipynb #b4c64928
+# %% ../../nbs/engine/42_scribe.ipynb #fb164db2
 class Scribe:
     def __init__(
         self, directory: RunDirectory, settings: Settings, start: int, device: torch.device, shown: Callable[[], None]
@@ -50,7 +50,7 @@ class Scribe:
         try:
             write(*arguments)
         except OSError as error:
-            if error.errno not in FULL:
+            if error.errno not in PASSING:
                 raise
             self._disk_is_full(error)
             return False
@@ -67,11 +67,11 @@ class Scribe:
         if not self._full:
             self._full = True
             self.directory.warn(
-                f"The disk is full at step {self.step} ({error.strerror}). Earlier checkpoints and the state in memory "
-                f"are kept, and the run will try again. Make room for {self.directory.path}."
+                f"The disk is full or out of reach at step {self.step} ({error.strerror}). Earlier checkpoints and the "
+                f"state in memory are kept, and the run will try again. Make room for {self.directory.path}."
             )
 
-    def log(self, row: Mapping[str, float], histograms: Mapping[str, Any] | None) -> None:
+    def log(self, row: Mapping[str, float], histograms: Mapping[str, Any] | None = None) -> None:
         if row:
             self._rows.append(row_line(self.step, row))
             self.attempt(self._flush)
@@ -103,10 +103,11 @@ class Scribe:
                 f"An update up to step {step} made {name} NaN or infinite, although its gradient was finite. "
                 "No checkpoint holds these weights. Lower lr, or raise the optimiser's eps."
             )
+        self._snapshots.wait_for_an_attempt()  # a resume from here would never make this step's
         self._flush()
         sync(self.directory.metrics_file)
         self._checkpoints.save(step, files, row, pinned=bool(self._unanswered))
-        self._checkpoints.prune(self.settings.keep, self.settings.monitor, spare=step < self.settings.steps)
+        self._prune(step)
         while self._unanswered:
             self._unanswered.pop().unlink(missing_ok=True)
         if self._full:
@@ -114,6 +115,20 @@ class Scribe:
             with suppress(OSError):
                 self.directory.log(f"There is room again, and step {step} is saved.")
                 self._reserve.write_bytes(bytes(2**16))
+
+    def _prune(self, step: int) -> None:
+        self._checkpoints.prune(self.settings.keep, self.settings.monitor, spare=step < self.settings.steps)
+
+    def annotate(self, scores: Mapping[str, float]) -> None:
+        """Add this step's validation to its checkpoint, which may still be on its way to the disk."""
+
+        def write(step: int, _: Files) -> None:
+            self._flush()
+            sync(self.directory.metrics_file)
+            self._checkpoints.annotate(step, scores)
+            self._prune(step)
+
+        self.saver.then(partial(write, self.step))
 
     def snapshot(self, states: States) -> None:
         self._snapshots.submit(states, partial(Checkpoints(self.directory.snapshots).save, self.step, metrics={}))
@@ -132,7 +147,8 @@ class Scribe:
             "data_wait": self.data_wait,
             "memory": peak_memory(self._device),
         }
-        self.attempt(partial(write_json, durable=False), self.directory.progress_file, progress)
+        with suppress(OSError):
+            self.attempt(partial(write_json, durable=False), self.directory.progress_file, progress)
         if activity != "ending":
             self._shown()
 

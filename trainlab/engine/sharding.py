@@ -38,7 +38,7 @@ def units_of(recipe: Recipe) -> list[nn.Module]:
 
     return list(search(recipe))
 
-# %% ../../nbs/engine/46_sharding.ipynb #388b5ebc
+# %% ../../nbs/engine/46_sharding.ipynb #50873b8d
 class ShardedPhase(ActivePhase):
     """FSDP scatters the gradient of every microbatch, so that no rank ever holds a whole one."""
 
@@ -51,15 +51,12 @@ class ShardedPhase(ActivePhase):
     def _norm(self, gradients: list[Tensor]) -> Tensor:
         return self.group.total(super()._norm(gradients).square()).sqrt()
 
-    def nothing(self, value: Any = None) -> Tensor:
-        return 0 * value.reshape(())  # the other ranks are waiting in every unit of the backward pass
-
     def histograms(self) -> dict[str, Any]:
         return {}
 
 
 class ShardedTrainer(Trainer):
-    phase_class = ShardedPhase
+    phase_class, whole = ShardedPhase, False
 
     def _place(self, recipe: Recipe) -> Recipe:
         begin_training(recipe)
@@ -73,6 +70,8 @@ class ShardedTrainer(Trainer):
         mesh = init_device_mesh(self.group.device.type, (self.group.size,))
         for unit in (*units_of(copy), self._root):
             fully_shard(unit, mesh=mesh, ignored_params=frozen)
+        if hasattr(self._root, "set_reduce_scatter_unused_params"):  # so that ranks may use different parameters
+            self._root.set_reduce_scatter_unused_params(True)  # type: ignore[operator]
         self._sharded: dict[str, Any] = dict(copy.named_parameters(remove_duplicate=False))
         return copy.to(self.group.device)
 

@@ -16,8 +16,10 @@ from typing import Any
 
 from .directory import RunDirectory, read_json, write_json
 
-# %% ../../nbs/engine/30_steering.ipynb #15b00e7f
-HERE = SimpleNamespace(asked=False)  # a request from the training process itself is heard after this very step
+# %% ../../nbs/engine/30_steering.ipynb #622f2571
+HERE = SimpleNamespace(
+    asked=False, stop=None
+)  # a request from the training process itself is heard after this very step
 
 
 def ask(directory: RunDirectory, **request: Any) -> Path:
@@ -28,15 +30,17 @@ def ask(directory: RunDirectory, **request: Any) -> Path:
 
 
 def ask_to_stop(directory: RunDirectory) -> None:
-    with suppress(OSError):  # a signal's handler must not raise into the middle of an update
+    try:
         directory.stop_file.touch()
+    except OSError:  # the disk is full, and a signal's handler must not raise into the middle of an update
+        HERE.stop = directory.path
     HERE.asked = True
 
 
 def waiting(directory: RunDirectory) -> dict[Path, dict[str, Any]]:
     """The requests that have not been answered, oldest first."""
     found: dict[Path, dict[str, Any]] = {}
-    with suppress(FileNotFoundError):
+    with suppress(OSError):
         for name in sorted(name for name in os.listdir(directory.requests) if not name.startswith(".")):
             found[directory.requests / name] = {}
             with suppress(ValueError, TypeError):  # a damaged request must not end the run

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['Microbatches', 'unprofiled', 'Trainer']
 
-# %% ../../nbs/engine/16_trainer.ipynb #78c092a0
+# %% ../../nbs/engine/16_trainer.ipynb #efe4fdfb
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -34,7 +35,7 @@ from .weights import match, own_state
 
 Microbatches = list[tuple[Part, Any]]
 
-# %% ../../nbs/engine/16_trainer.ipynb #bfdfa7b9
+# %% ../../nbs/engine/16_trainer.ipynb #e9a48911
 @dataclass
 class _Sums:
     """What one phase's microbatches add up to."""
@@ -53,6 +54,7 @@ def unprofiled(part: str | None) -> None:
 
 class Trainer:
     phase_class: ClassVar[type[ActivePhase]] = ActivePhase
+    whole: ClassVar[bool] = True  # whether each rank holds all the weights
 
     def __init__(self, recipe: Recipe, settings: Settings, group: Group) -> None:
         self.settings, self.group, self._built_with = settings, group, settings.lr
@@ -65,6 +67,9 @@ class Trainer:
         self.histograms: dict[str, Any] | None = None  # set to a dict, the next step fills it
         self.shrink: Callable[[int], Microbatches] | None = None  # gives a step's examples again, in smaller parts
         self.enter: Callable[[str | None], None] = unprofiled  # is told which part of a step begins
+        self.unrestored: list[str] = []  # what a checkpoint held in another shape, or not at all
+        synchronised = any(isinstance(module, nn.SyncBatchNorm) for module in recipe.modules())
+        self._lockstep = group.size > 1 and (recipe.gathers or synchronised or not self.whole)
         self._follows_up = getattr(recipe.after_step, "__func__", None) is not Recipe.after_step
         self._draws_in_updates = self._follows_up or any(
             not type(phase.optimizer).__module__.startswith("torch.optim") for phase in self.phases
@@ -101,7 +106,7 @@ class Trainer:
                             self.histograms |= phase.histograms()
                         if self._draws_in_updates:
                             seed_all(settings.seed, "update", turn, step)
-                        sound = phase.update(sums.losses + norm, wanted=bool(sums.weight))
+                        sound = phase.update(step, sums.losses + norm, wanted=bool(sums.weight))
                         break
                 work = self._in_smaller_parts(step, turn)
             self._buffers.keep_if(sound)
@@ -120,6 +125,7 @@ class Trainer:
             notes = sorted(sum(group.gather(notes), []), key=lambda note: note[:2]) if noted else []
             with torch.no_grad(), at(Progress(step, settings.steps, 0, settings.batch_size)):
                 self.recipe.after_step([to_device(note, group.device) for *_, note in notes])
+            self._buffers.keep_if(sound if isinstance(sound, Tensor) else True)
         self.averages.update_powers(step)
         if group.size > 1:
             self.enter("communication")
@@ -143,8 +149,8 @@ class Trainer:
         try:
             for n, (part, batch, place) in enumerate(work, start=1):
                 seed_all(self.settings.seed, "loss", turn, place.step, part.offset)
-                with phase.exchanging(now=n == len(work) and not afterwards):
-                    loss, weight = self._forward_backward(phase, batch, len(part.indices), place)
+                with phase.exchanging(now := n == len(work) and not afterwards):
+                    loss, weight = self._forward_backward(phase, batch, len(part.indices), place, now)
                 if weight:
                     sums.losses += loss.value.detach().reshape(()) if phase.blind else loss.value.item()
                     sums.weight += weight
@@ -166,14 +172,16 @@ class Trainer:
         self.enter("update")
         return sums
 
-    def _forward_backward(self, phase: ActivePhase, batch: Any, examples: int, place: Progress) -> tuple[Loss, float]:
+    def _forward_backward(
+        self, phase: ActivePhase, batch: Any, examples: int, place: Progress, exchanges: bool
+    ) -> tuple[Loss, float]:
         results = []
 
         def objective() -> Tensor:
             loss, weight = as_loss(phase.loss(batch), examples)
             results.append((loss, weight))
-            if not weight:
-                return phase.nothing(loss.value)
+            if not weight and not self._lockstep:  # its value may be 0/0; in lockstep the others wait inside its graph
+                return phase.nothing()
             if not loss.value.requires_grad:
                 raise ValueError(
                     f"The loss does not depend on the parameters of the optimiser {phase.name!r}. "
@@ -189,7 +197,7 @@ class Trainer:
         with at(place), autocast(self.settings.precision, self.group.device):
             value = phase.gate(objective)
         self.enter("backward")
-        PULSE.meetings += 1
+        PULSE.meetings += exchanges or self._lockstep
         phase.scaler.scale(value).backward()
         return results[0]
 
@@ -227,7 +235,7 @@ class Trainer:
                 metrics |= score(
                     recipe, data, step, self.settings, self.group, f"valid/ema{rate}/" if rate else "valid/"
                 )
-        return metrics
+        return self.group.gather(metrics)[0]  # the ranks must agree to the last bit on what is best
 
     def _outward(self, name: str, value: Any) -> Any:
         """A tensor as a checkpoint holds it."""
@@ -255,12 +263,16 @@ class Trainer:
         """A trainer as it was at checkpoint `start`, which the caller has verified; at 0, a fresh one."""
         if not start:
             return cls(recipe, settings, group)
-        recipe.load_state_dict(match(recipe, store.load(start, "weights", verify=False))[0], strict=False)
-        trainer, saved = cls(recipe, settings, group), store.load(start, "optimizers", verify=False)
+        load = partial(store.load, start, verify=False, mapped=not cls.whole)  # a rank reads only its own shard
+        fitting, unrestored = match(recipe, load("weights"))
+        recipe.load_state_dict(fitting, strict=False)
+        del fitting
+        trainer, saved = cls(recipe, settings, group), load("optimizers")
+        trainer.unrestored = unrestored
         for phase in (phase for phase in trainer.phases if phase.name in saved):
             phase.restore(saved.pop(phase.name), trainer._inward)
         for key in trainer.averages.values:
             if store.has(start, file := key if isinstance(key, str) else f"ema{key}"):
-                average = store.load(start, file, verify=False)
+                average = load(file)
                 trainer.averages.restore(key, {name: trainer._inward(name, value) for name, value in average.items()})
         return trainer

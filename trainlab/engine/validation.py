@@ -25,7 +25,7 @@ from .tally import Tally
 
 PREVIEW_EXAMPLES = 8
 
-# %% ../../nbs/engine/48_validation.ipynb #68270a7f
+# %% ../../nbs/engine/48_validation.ipynb #d06b5f09
 def score(recipe: Recipe, data: Examples, step: int, settings: Settings, group: Group, prefix: str) -> dict[str, float]:
     """The metrics of a recipe that is in evaluation mode. Every rank must call this."""
     tally, kept, loader = Tally(), [], Loader(data, recipe.collate, settings.seed)
@@ -58,6 +58,7 @@ def score(recipe: Recipe, data: Examples, step: int, settings: Settings, group: 
     for part, batch in zip(parts, loader.batches(parts, settings.workers), strict=True):
         take(part, batch)
     ordered = sorted(sum(group.gather(kept), []), key=lambda entry: entry[0])
+    seed_all(settings.seed, "summary")
     whole = recipe.summarize([found for _, found in ordered]) if ordered else {}
     return tally.means(group, prefix) | {prefix + name: float(value) for name, value in whole.items()}
 

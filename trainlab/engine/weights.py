@@ -21,7 +21,7 @@ from torch import Tensor
 
 from .recipe import Recipe
 
-# %% ../../nbs/engine/07_weights.ipynb #deacdff3
+# %% ../../nbs/engine/07_weights.ipynb #8fa32d94
 class Copy(NamedTuple):
     """A state on the CPU, which training no longer changes."""
 
@@ -82,10 +82,12 @@ def save_state(state: Mapping[str, Any] | Copy, path: Path) -> None:
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes it unreadable to colleagues
 
 
-def load_state(path: Path) -> dict[str, Any]:
+def load_state(path: Path, mapped: bool = False) -> dict[str, Any]:
+    """`mapped` tensors stay in the file until they are read, and keep it open."""
     try:
         with safe_open(path, "pt") as file:
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+            found = ((name, file.get_tensor(name)) for name in file.keys())  # noqa: SIM118
+            tensors = {name: tensor if mapped and tensor.ndim else tensor.clone() for name, tensor in found}
             structure = (file.metadata() or {}).get("structure")
     except SafetensorError as error:
         raise ValueError(f"{path} is damaged or is not a safetensors file ({error}). Use another copy.") from None

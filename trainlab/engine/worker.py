@@ -5,9 +5,13 @@
 # %% auto #0
 __all__ = ['work']
 
-# %% ../../nbs/engine/40_worker.ipynb #90d88db5
+# %% ../../nbs/engine/40_worker.ipynb #4722600e
+import io
 import os
 import signal
+import sys
+from contextlib import suppress
+from typing import Any
 
 import torch.distributed as dist
 
@@ -19,7 +23,16 @@ from .processes import Group
 from .signals import when_orphaned
 from .steering import ask_to_stop
 
-# %% ../../nbs/engine/40_worker.ipynb #818aaf81
+# %% ../../nbs/engine/40_worker.ipynb #eaac8630
+class _Output(io.FileIO):
+    """A recipe's `print` must not end the run when its log's disk is full."""
+
+    def write(self, data: Any) -> int:
+        with suppress(OSError):
+            super().write(data)
+        return len(data)
+
+
 def work(directory: RunDirectory, parcel: int, supervisor: int, roll: memoryview) -> None:
     """Train as one rank. `roll` holds each rank's process id until it has ended well."""
     rank, forked = int(os.environ.get("RANK", 0)), os.getpid() != supervisor
@@ -31,6 +44,9 @@ def work(directory: RunDirectory, parcel: int, supervisor: int, roll: memoryview
     with (directory.logs / f"rank-{rank}.log").open("a") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
+    sys.stdout, sys.stderr = (
+        io.TextIOWrapper(_Output(n, "w", closefd=False), "utf-8", "replace", write_through=True) for n in (1, 2)
+    )
     try:
         group = Group.join()
         Loop(unpack(parcel), group).run(watched=True)

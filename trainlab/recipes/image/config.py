@@ -14,7 +14,7 @@ from ...blocks.pretrained import model_source
 from ...engine.config import check_fields
 from ...engine.settings import real_number, whole_number
 
-# %% ../../../nbs/recipes/image/07_config.ipynb #e6902263
+# %% ../../../nbs/recipes/image/07_config.ipynb #43419742
 @dataclass
 class Reading:
     """How pairs become features and latents.
@@ -27,7 +27,7 @@ class Reading:
     autoencoder: fitted, or a diffusers KL autoencoder by name or folder
     latent_scale: of that autoencoder's latents; none takes its own
     cache: run the frozen parts once and keep their outputs on disk
-    embedded_pairs: training pairs of each embedded task
+    synthetic_pairs: training pairs of each embedded task
     max_skipped: the share of unusable pairs at which training refuses to start
     """
 
@@ -39,13 +39,13 @@ class Reading:
     autoencoder: str = "stabilityai/sd-vae-ft-ema"
     latent_scale: float | None = 0.2301
     cache: bool = False
-    embedded_pairs: int = 2000
+    synthetic_pairs: int = 2000
     max_skipped: float = 0.05
 
     def __post_init__(self) -> None:
         check_fields(self)
         self.autoencoder = model_source(self.autoencoder)
-        for name, least in dict(image_size=8, embedder_size=16, embedded_pairs=4).items():
+        for name, least in dict(image_size=8, embedder_size=16, synthetic_pairs=4).items():
             whole_number(name, getattr(self, name), least)
         whole_number("embedder_layer", self.embedder_layer or 0, 0)
         real_number("latent_scale", 1 if self.latent_scale is None else self.latent_scale)
@@ -152,14 +152,14 @@ class Config(Reading):
         if self.guidance != 1 and not self.null_rate:
             raise ValueError("guidance needs a model that was trained with null_rate above 0. Use guidance=1.")
 
-# %% ../../../nbs/recipes/image/07_config.ipynb #b1cacb71
+# %% ../../../nbs/recipes/image/07_config.ipynb #2280018a
 PRESETS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "demo": (
         dict(image_size=32, embedder="microsoft/resnet-18|random", embedder_size=64, embedder_layer=2, cache=True)
         | dict(autoencoder="fitted", latent_scale=None, encoder_tokens=4, encoder_width=64, encoder_layers=1)
         | dict(encoder_halvings=0, encoder_heads=4, encoder_hidden=128, dropout=0, tower_width=32, tower_layers=0)
         | dict(widths=(64, 32), depths=(3, 1), heads=4, betas=(0.9, 0.99), checkpointing=False)
-        | dict(embedded_pairs=3000, contrastive_weight=0.3)
+        | dict(synthetic_pairs=3000, contrastive_weight=0.3)
         | dict(head_start=True, time_shift=-1, norm_rate=5, sample_steps=10, guidance=1.5),
         dict(steps=1800, batch_size=32, lr=2e-3, warmup=100, schedule="cosine", clip=1.0, monitor="valid/frechet"),
     ),

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['uses_source', 'kind_of', 'Pair', 'missing_half', 'place_of', 'Damaged', 'read_pair', 'Part', 'Listing', 'list_pairs']
 
-# %% ../../../nbs/recipes/image/06_pairs.ipynb #10204b04
+# %% ../../../nbs/recipes/image/06_pairs.ipynb #a8f412fd
 import json
 import re
 from collections.abc import Sequence
@@ -17,12 +17,22 @@ from typing import Any, NamedTuple
 import PIL.Image
 
 from ...blocks.commands import Problem
-from ...blocks.files import Location, absolute, existing, files_below, folders_below, split_in_name, split_named
+from trainlab.blocks.files import (
+    SYNTHETIC,
+    Location,
+    absolute,
+    existing,
+    files_below,
+    folders_below,
+    is_synthetic,
+    split_in_name,
+    split_named,
+)
 from ...blocks.pictures import SUFFIXES, read_picture
 from ...blocks.prepared import cached, is_prepared, read_prepared
 from ...engine.data import Examples
 from ...engine.shards import Shards, ShardWriter, expand_braces
-from .tasks import EMBEDDED, task_samples
+from .tasks import task_samples
 
 # %% ../../../nbs/recipes/image/06_pairs.ipynb #ddd67cd3
 def uses_source(kind: str) -> bool:
@@ -101,7 +111,7 @@ def _pairs_in(root: Path, inputs: Path, outputs: Path, problems: list[Problem]) 
         if key in sides[1]
     ]
 
-# %% ../../../nbs/recipes/image/06_pairs.ipynb #babfed30
+# %% ../../../nbs/recipes/image/06_pairs.ipynb #676c083f
 @dataclass
 class Part:
     samples: Examples
@@ -188,12 +198,12 @@ def _embedded_shards(pairs: int) -> Path:
                     writer.write(task, members)
         return {}
 
-    return cached("image", [EMBEDDED, pairs], build)
+    return cached("image", [SYNTHETIC, pairs], build)
 
 
-def list_pairs(data: Location | None, embedded_pairs: int = 2000) -> Listing:
-    if data is None or (data == EMBEDDED and not Path(EMBEDDED).exists()):
-        _list_folder(_embedded_shards(embedded_pairs), listing := Listing(EMBEDDED, "synthetic tasks"), as_one=False)
+def list_pairs(data: Location | None, synthetic_pairs: int = 2000) -> Listing:
+    if data is None or is_synthetic(data):
+        _list_folder(_embedded_shards(synthetic_pairs), listing := Listing(SYNTHETIC, "synthetic tasks"), as_one=False)
         return listing
     patterns = [str(data)] if absolute(data).exists() else [p.strip() for p in re.split(r",(?![^{]*\})", str(data))]
     listing = Listing(",".join(str(absolute(pattern)) for pattern in patterns), equal=len(patterns) > 1)

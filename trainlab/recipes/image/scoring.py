@@ -30,7 +30,7 @@ from trainlab.recipes.image.metrics import (
 from .recipe import Batch, FlowInOne
 from .tasks import DIGITS
 
-# %% ../../../nbs/recipes/image/12_scoring.ipynb #d7814352
+# %% ../../../nbs/recipes/image/12_scoring.ipynb #c25b6904
 def rows_at_once(recipe: FlowInOne) -> int:
     return max(4, min(128, 2**20 // recipe.config.image_size**2))
 
@@ -53,7 +53,7 @@ def feature_model(recipe: FlowInOne, name: str | None) -> tuple[Callable[[Tensor
         )
     if name.lower() == "inception":
         return inception(), "Inception v3 pool-3"
-    model = vision_model(name, None, "features").to(recipe.feature_mean.device)
+    model = vision_model(name, None, "judge").to(recipe.feature_mean.device)
     return lambda pictures: model(F.interpolate(pictures, 224, mode="bilinear", antialias=True)).mean(
         dim=1
     ), f"{name}, 224 px"

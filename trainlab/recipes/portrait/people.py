@@ -6,7 +6,7 @@
 __all__ = ['Face', 'UPRIGHT', 'Frame', 'Person', 'read_array', 'companion', 'frame_at', 'list_people', 'Collection',
            'read_people']
 
-# %% ../../../nbs/recipes/portrait/09_people.ipynb #84660bed
+# %% ../../../nbs/recipes/portrait/09_people.ipynb #9d59bb00
 import hashlib
 import zipfile
 import zlib
@@ -21,12 +21,20 @@ import PIL.Image
 from tqdm import tqdm
 
 from ...blocks.commands import Problem
-from ...blocks.files import Location, existing, find_ignoring_case, folders_below, split_named
+from trainlab.blocks.files import (
+    SYNTHETIC,
+    Location,
+    existing,
+    find_ignoring_case,
+    folders_below,
+    is_synthetic,
+    split_named,
+)
 from ...blocks.pictures import SUFFIXES, read_picture
 from ...blocks.prepared import is_prepared, read_prepared
 from ...engine.directory import read_json
 from .landmarks import Topology
-from .synthetic import SYNTHETIC, drawn_face
+from .synthetic import drawn_face
 
 Face = tuple[PIL.Image.Image, np.ndarray]  # a picture and its landmarks
 UPRIGHT = np.eye(2, 3, dtype=np.float32)
@@ -84,7 +92,7 @@ def _read_files(picture: Path, landmarks: Path | None) -> Face:
 def frame_at(picture: Path) -> Frame:
     return Frame(str(picture), partial(_read_files, picture, companion(picture, "ldmk")), companion(picture, "theta"))
 
-# %% ../../../nbs/recipes/portrait/09_people.ipynb #a70d3ff8
+# %% ../../../nbs/recipes/portrait/09_people.ipynb #11764d27
 def _in_folders(root: Path) -> list[Person]:
     people, folders = [], folders_below(root)
     for folder, files in folders.items():
@@ -136,7 +144,7 @@ def _in_archive(path: Path) -> list[Person]:
 
 def list_people(data: Location | None) -> tuple[str, list[Person]]:
     """The data's name and its people; no frame is read yet. None are found in a folder of plain pictures."""
-    if data is None or (data == SYNTHETIC and not Path(SYNTHETIC).exists()):
+    if data is None or is_synthetic(data):
         frames = [
             [Frame(f"{SYNTHETIC} {p}, frame {n}", partial(drawn_face, p, n)) for n in range(12)] for p in range(30)
         ]

@@ -17,7 +17,7 @@ from .mels import Mels, Style
 from .tokens import MFCC
 from .vocoders import GRIFFIN_LIM
 
-# %% ../../../nbs/recipes/speech/09_config.ipynb #6bbf8e0a
+# %% ../../../nbs/recipes/speech/09_config.ipynb #08f61e9d
 @dataclass
 class Reading:
     """How recordings become mels and tokens.
@@ -92,7 +92,7 @@ class Config(Reading):
     sample_steps: its steps
     spacing: of those steps
     temperature: scale of the starting noise
-    guidance: 0 for none
+    guidance: 1 for none
     vocoder: griffin-lim, or a BigVGAN or Vocos by name or folder
     """
 
@@ -111,7 +111,7 @@ class Config(Reading):
     sample_steps: int = 20
     spacing: Spacing = "even"
     temperature: float = 1.0
-    guidance: float = 0.0
+    guidance: float = 1.0
     vocoder: str = GRIFFIN_LIM
 
     def __post_init__(self) -> None:
@@ -130,8 +130,8 @@ class Config(Reading):
                 f"width={self.width} must be a multiple of twice heads={self.heads}, and above bins={self.bins}, "
                 "or the network cannot output all the noise. Widen it."
             )
-        if self.guidance and not self.null_rate:
-            raise ValueError("guidance needs a model that was trained with null_rate above 0. Use guidance=0.")
+        if self.guidance != 1 and not self.null_rate:
+            raise ValueError("guidance needs a model that was trained with null_rate above 0. Use guidance=1.")
 
 # %% ../../../nbs/recipes/speech/09_config.ipynb #0f8f0aff
 SYNTHETIC_STEPS = 600  # the demo on its own data, which is easier

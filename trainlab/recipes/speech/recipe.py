@@ -28,7 +28,7 @@ from .vocoders import load_vocoder
 
 SIGMA = 1e-4
 
-# %% ../../../nbs/recipes/speech/12_recipe.ipynb #be07ddf2
+# %% ../../../nbs/recipes/speech/12_recipe.ipynb #a43ac095
 def flow_error(velocity: Velocity, data: Tensor, mask: Tensor, t: Tensor, noise: Tensor) -> Loss:
     x_t, target = flow_path(noise, data, t, SIGMA)
     error = (velocity(x_t, t).float() - target).square().mean(dim=2, keepdim=True)
@@ -105,7 +105,7 @@ class Speech(Recipe):
         never = torch.zeros_like(batch["frames"], dtype=torch.bool)
         conditional, null = self.velocities(batch, never, ~never)
         noise = c.temperature * torch.randn_like(batch["mel"])
-        x = solve(guided(conditional, null, c.guidance), noise, steps or c.sample_steps, c.solver, c.spacing)
+        x = solve(guided(conditional, null, c.guidance - 1), noise, steps or c.sample_steps, c.solver, c.spacing)
         return [mel[:frames] for mel, frames in zip(self.restore(x), batch["frames"].tolist(), strict=True)]
 
     def listen(self, mel: Tensor) -> Audio:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['WATCHED', 'Shelf', 'Source', 'is_audio', 'open_source']
 
-# %% ../../../nbs/recipes/speech/07_sources.ipynb #a6d62b7f
+# %% ../../../nbs/recipes/speech/07_sources.ipynb #cbcaf3ba
 import hashlib
 import os
 import re
@@ -19,10 +19,12 @@ from itertools import islice, product
 from pathlib import Path
 
 from trainlab.blocks.files import (
+    SYNTHETIC,
     Location,
     existing,
     files_below,
     find_ignoring_case,
+    is_synthetic,
     read_lines,
     split_folders,
     split_in_name,
@@ -30,8 +32,8 @@ from trainlab.blocks.files import (
 from ...blocks.prepared import stamp
 from ...engine.directory import is_stray
 from .audio import SUFFIXES, Sound, decode
-from .manifests import Entry, Manifest, join_files, read_table, table_header
-from .synthetic import SYNTHETIC, VOICES, WORDS, say
+from .manifests import Entry, Manifest, find_header, join_files, read_table
+from .synthetic import VOICES, WORDS, say
 
 # %% ../../../nbs/recipes/speech/07_sources.ipynb #3ae843a4
 class Shelf:
@@ -93,7 +95,7 @@ def _on_shelves(name: Path, layout: str, lists: list[Path], entries: Callable[[]
 
     return Source(str(name), layout, entries, lambda audio, shelf: shelves[shelf].read(audio), lambda: stamp(files()))
 
-# %% ../../../nbs/recipes/speech/07_sources.ipynb #5841fdc9
+# %% ../../../nbs/recipes/speech/07_sources.ipynb #7f0eeb95
 def is_audio(name: str) -> bool:
     return name.strip().lower().endswith(SUFFIXES)
 
@@ -103,7 +105,7 @@ def _first_lines(path: Path, encoding: str | None) -> list[str]:
 
 
 def _kind(lines: list[str]) -> str | None:
-    if lines and table_header(lines[0]):
+    if find_header(lines):
         return "table"
     if lines and lines[0].lstrip().startswith("{"):
         return "references" if re.match(r'\s*{\s*"[^"]*\.\w{3,4}"\s*:', " ".join(lines)) else None
@@ -138,7 +140,7 @@ def _lists_in(folder: Path, encoding: str | None) -> dict[str, list[Path]]:
 
 
 def _entries_of(path: Path, encoding: str | None) -> Iterable[Entry]:
-    header = table_header(_first_lines(path, encoding)[0])
+    header = find_header(_first_lines(path, encoding))
     return read_table(path, encoding, *header) if header else Manifest(path, encoding)
 
 
@@ -170,7 +172,7 @@ def _separate(name: Path, lists: dict[str, list[Path]], encoding: str | None) ->
     entries = join_files(texts, tokens, references, encoding)
     return _on_shelves(name, "separate files", sum(files, []), lambda: entries)
 
-# %% ../../../nbs/recipes/speech/07_sources.ipynb #debab853
+# %% ../../../nbs/recipes/speech/07_sources.ipynb #f04dfaa8
 def _folders(path: Path, encoding: str | None) -> Source:
     home, files = path if path.is_dir() else path.parent, files_below(path)
     clips = [file.relative_to(home) for file in files if is_audio(file.name) or file == path]
@@ -212,7 +214,7 @@ def _synthetic() -> Source:
 
 
 def open_source(data: Location | None, encoding: str | None = None) -> Source:
-    if data is None or (data == SYNTHETIC and not Path(SYNTHETIC).exists()):
+    if data is None or is_synthetic(data):
         return _synthetic()
     path = existing(data)
     if path.is_dir():
