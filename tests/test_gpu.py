@@ -38,6 +38,70 @@ for precision in ("bf16", "fp16"):
     assert scores["ged"] < scores["baseline"]["image_blind"]["ged"]
 """,
     ),
+    "no waiting between logging steps": (
+        1,
+        """
+class Strict(Denoiser):
+    def loss(self, batch):
+        step = tl.progress().step
+        torch.cuda.set_sync_debug_mode("error" if 12 <= step < 19 else "default")
+        return super().loss(batch * (torch.nan if step == 15 else 1))
+
+for precision in ("fp32", "tf32", "bf16", "fp16"):
+    rarely = dict.fromkeys(["log_every", "valid_every", "save_every", "sample_every"], 20)
+    run = tl.fit(Strict(), Points(), out=f"{out}/{precision}", steps=20, clip=1, ema=0.9, precision=precision, **rarely)
+    assert run.latest["train/skipped"] >= 1 and all(value.isfinite().all() for value in run.weights().values())
+""",
+    ),
+    "compiling": (
+        1,
+        """
+assert_close_weights(*(tl.fit(Denoiser(), Points(), out=f"{out}/{n}", steps=9, compile=n) for n in (False, True)))
+""",
+    ),
+    "running out of memory": (
+        1,
+        """
+class Hungry(Denoiser):
+    def loss(self, batch):
+        torch.empty(len(batch), torch.cuda.mem_get_info()[1] // 12, dtype=torch.uint8, device=batch.device)
+        return super().loss(batch)
+
+assert tl.fit(Hungry(), Points(), Points(), out=out, steps=3, micro_batch="auto").settings["micro_batch"] <= 8
+""",
+    ),
+    "sharding": (
+        2,
+        """
+from test_scale import deep
+settings = dict(steps=9, micro_batch=8, clip=0.5, ema=0.5)
+plain = tl.fit(*deep(), out=out + "/a", **settings)
+tl.fit(*deep(), out=out + "/b", processes=2, shard=True, **settings | {"steps": 4})
+sharded = tl.fit(*deep(), out=out + "/b", processes=2, shard=True, **settings).weights(ema=0.5)
+torch.testing.assert_close(sharded | {"held": 0}, plain.weights(ema=0.5) | {"held": 0}, rtol=1e-4, atol=1e-5)
+""",
+    ),
+    "the image preset, sharded": (
+        2,
+        """
+from trainlab.recipes.image.commands import experiment
+setup = experiment(None, "paper", embedder="random", autoencoder="fitted", latent_scale=None, synthetic_pairs=16)
+run = setup.fit(out=out, steps=2, batch_size=4, micro_batch=2, processes=2, shard=True, keep=0)
+assert run.history["train/loss"].notna().all() and not run.warnings
+""",
+    ),
+    "a failure and a hang over NCCL": (
+        2,
+        """
+import pytest
+from test_faults import Faulty, Stuck
+os.environ["FAULT_AT"] = out + "/moment"
+with pytest.raises(tl.RunFailed, match="Rank 1 raised"):
+    tl.fit(Faulty(), Points(), out=out + "/a", steps=9, processes=2)
+with pytest.raises(tl.RunFailed, match="Rank 0 hangs here"):
+    tl.fit(Stuck(), Points(), out=out + "/b", steps=9, processes=2, micro_batch=11, timeout=10)
+""",
+    ),
     "synchronised batch norm": (
         2,
         """

@@ -162,7 +162,7 @@ def test_sample_processes_a_folder(call, trained, tmp_path):
     def results(*flags):
         assert (
             call("sample", trained.path, "--data", tmp_path / "in", "--out", tmp_path / "in", *flags, "--json")[
-                "pictures"
+                "examples"
             ]
             == 2
         )

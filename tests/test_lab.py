@@ -19,6 +19,7 @@ from toys import (
 )
 
 import trainlab as tl
+from trainlab.engine import history
 from trainlab.engine.posthoc import exponent, power_decay
 from trainlab.lab.dashboard import Dashboard
 from trainlab.recipes.text.commands import experiment
@@ -41,7 +42,7 @@ def test_steering_two_processes_equals_a_schedule_and_holds_on_a_resume(call, tm
         eventually(lambda: run.step > saved[0] + 12)
     finally:
         run.stop()
-    (change,), (pinned, last) = run.changes, run.checkpoints
+    (change,), (pinned, *_, last) = run.changes, run.checkpoints
     assert pinned in saved[1] and pinned <= change["step"] < last == call("watch", run.path, "--json")["step"]
 
     def schedule(step):
@@ -174,14 +175,12 @@ def test_the_dashboard_reads_only_what_is_new(parent, tmp_path, monkeypatch):
     run = tl.Run(shutil.copytree(parent.path, tmp_path / "run"))
     dashboard = Dashboard(run, live=False)
     dashboard.refresh()
-    before, parsed, loads = dashboard.curves.value, [], json.loads
+    before, parsed, decode = dashboard.curves.value, [], history._decode
     with run.directory.metrics_file.open("a") as file:
         file.write('{"step": 13, "train/loss": 9}\n')
-    monkeypatch.setattr(json, "loads", lambda text, **options: parsed.append(text) or loads(text, **options))
+    monkeypatch.setattr(history, "_decode", lambda text: parsed.append(text) or decode(text))
     dashboard.smoothing.value = 0
-    assert (
-        dashboard.curves.value != before and sum(b'{"step"' in line for line in parsed if isinstance(line, bytes)) == 1
-    )
+    assert dashboard.curves.value != before and {json.loads(line)["step"] for line in parsed} == {13}
 
 
 def test_report_from_the_command_line(call, parent, tmp_path):

@@ -58,7 +58,7 @@ def write_pictures(*folders):
 
 
 def write_data(page):
-    if page in ("segmentation", "README"):
+    if page == "segmentation":
         write_pictures("PATH/images", "PATH/mask-A", "PATH/mask-B"), write_pictures("NEW_IMAGES")
     elif page == "text":
         Path("plays.txt").write_text("To be, or not to be: that is the question.\n" * 60)
@@ -86,7 +86,7 @@ BRIEF = {
     ("train", "segmentation"): ["--respacing=2"],
     ("train", "text"): ["--sample-steps=2", "--blocks=1"],
     ("eval", "text"): ["--samples=4", "--draws=1"],
-    ("train", "speech"): ["--clusters=4", "--sample-steps=1", "--width=16"],
+    ("train", "speech"): ["--clusters=4", "--sample-steps=1"],
     ("prepare", "image"): ["--embedder=random"],
     ("train", "image"): ["--embedder=random", "--sample-steps=1"],
     ("train", "portrait"): flags(TINY),
@@ -107,6 +107,9 @@ def test_commands(page, tmp_path, monkeypatch, call):
         brief = BRIEF.get((verb, page), []) + ["--steps=2", "--batch-size=2"] * (verb == "train")
         result = call(verb, *rest, *brief, "--json")
         assert result and result.get("status", "finished") == "finished"
+        assert verb != "doctor" or (
+            result["two_processes"].startswith("works") and "soundfile" in result["extras"]["speech"]
+        )
         assert "--out" not in rest or any(Path(rest[rest.index("--out") + 1]).iterdir())
 
 

@@ -11,8 +11,6 @@ from pathlib import Path
 
 import pytest
 
-import trainlab as tl
-
 ROOT = Path(__file__).parents[1]
 
 
@@ -92,12 +90,6 @@ assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
     assert sorted(file.name for file in tmp_path.iterdir()) == ["first_recipe.ipynb", "speech.ipynb"]
-
-
-def test_the_doctor_reports_and_launches(call):
-    report = call("doctor", "--json")
-    assert report["two_processes"].startswith("works") and report["devices"]["gpus"] == []
-    assert report["versions"]["trainlab"] == tl.__version__ and "soundfile" in report["extras"]["speech"]
 
 
 def test_a_wheel_built_from_the_sdist_is_complete(tmp_path):

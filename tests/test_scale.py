@@ -33,8 +33,9 @@ def test_two_nodes_are_preempted_and_one_process_finishes_their_run(start, tmp_p
     nodes = [start([*launcher, f"--node-rank={node}"], **settings) for node in (0, 1)]
     run = under_way(tmp_path / "run")
     psutil.Process(nodes[1].pid).children()[0].send_signal(signal.SIGTERM)
-    errors = [node.communicate(timeout=120)[1] for node in nodes]
-    assert [node.returncode for node in nodes] == [0, 0], errors
+    for node in reversed(nodes):
+        errors = node.communicate(timeout=60)[1]
+        assert node.returncode == 0, errors
     assert (run.status, run.settings["processes"], run.checkpoints[-1]) == ("stopped", 2, run.step)
     settings["steps"] = run.step + 5
     tl.fit(Slow(), Points(), out=run.path, allow_changes=True, **settings)

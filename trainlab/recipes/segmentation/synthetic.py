@@ -5,13 +5,16 @@
 # %% auto #0
 __all__ = ['draw_lesion', 'synthetic_cases']
 
-# %% ../../../nbs/recipes/segmentation/09_synthetic.ipynb #dd10f5f6
+# %% ../../../nbs/recipes/segmentation/09_synthetic.ipynb #854f2bc8
+from functools import cache
+from typing import Any
+
 import numpy as np
 from scipy.ndimage import gaussian_filter
 
 from .cases import Case
 
-# %% ../../../nbs/recipes/segmentation/09_synthetic.ipynb #cedcae57
+# %% ../../../nbs/recipes/segmentation/09_synthetic.ipynb #6977c745
 def draw_lesion(random: np.random.RandomState, size: int = 64, readers: int = 4) -> tuple[np.ndarray, np.ndarray]:
     """A uint8 (size, size) image and boolean (readers, size, size) masks."""
     axis = np.linspace(-1, 1, size)
@@ -31,11 +34,16 @@ def draw_lesion(random: np.random.RandomState, size: int = 64, readers: int = 4)
     return (255 * image.clip(0, 1)).round().astype(np.uint8), masks
 
 
+@cache
+def _lesions(seed: int, count: int) -> list[Any]:
+    random = np.random.RandomState(seed)
+    return [draw_lesion(random) for _ in range(count)]
+
+
 def synthetic_cases(train: int = 1000, val: int = 64, test: int = 64) -> list[Case]:
     cases = []
     for seed, (split, count) in enumerate({"train": train, "val": val, "test": test}.items()):
-        random = np.random.RandomState(seed)
-        for n in range(count):
+        for n, lesion in enumerate(_lesions(seed, count)):
             name = f"synthetic_{split}_{n:04}"
-            cases.append(Case(name, name, *draw_lesion(random), patient=name, split=split))
+            cases.append(Case(name, name, *lesion, patient=name, split=split))
     return cases
