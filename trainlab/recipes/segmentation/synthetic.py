@@ -5,16 +5,15 @@
 # %% auto #0
 __all__ = ['draw_lesion', 'synthetic_cases']
 
-# %% ../../../nbs/recipes/segmentation/09_synthetic.ipynb #854f2bc8
+# %% ../../../nbs/recipes/segmentation/09_synthetic.ipynb #16a7d8cf
 from functools import cache
-from typing import Any
 
 import numpy as np
 from scipy.ndimage import gaussian_filter
 
 from .cases import Case
 
-# %% ../../../nbs/recipes/segmentation/09_synthetic.ipynb #6977c745
+# %% ../../../nbs/recipes/segmentation/09_synthetic.ipynb #be3ad3a5
 def draw_lesion(random: np.random.RandomState, size: int = 64, readers: int = 4) -> tuple[np.ndarray, np.ndarray]:
     """A uint8 (size, size) image and boolean (readers, size, size) masks."""
     axis = np.linspace(-1, 1, size)
@@ -35,7 +34,7 @@ def draw_lesion(random: np.random.RandomState, size: int = 64, readers: int = 4)
 
 
 @cache
-def _lesions(seed: int, count: int) -> list[Any]:
+def _lesions(seed: int, count: int) -> list[tuple[np.ndarray, np.ndarray]]:
     random = np.random.RandomState(seed)
     return [draw_lesion(random) for _ in range(count)]
 
