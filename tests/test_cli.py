@@ -148,3 +148,22 @@ def test_a_terminal_gets_a_bar_and_the_log_plain_lines(tmp_path):
     assert "% |" in shown and "finished at step 3" in shown
     log = (tmp_path / "runs/make/logs/rank-0.log").read_bytes()
     assert b"step 3/3  train/loss" in log and b"\r" not in log
+
+
+def test_paths_with_spaces_accents_and_a_tilde(call, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "mes données").mkdir()
+    (tmp_path / "mes données/été 1.txt").write_text("un deux trois\n" * 60)
+    settings = "data: ~/mes données/été 1.txt\nout: ~/mes données/à voir\nlr: 1e-4\nschedule: Cosine\nsample-steps: 2\n"
+    (tmp_path / "mes données/réglages.yaml").write_text(settings, encoding="utf-8-sig")
+    call("train", "text", "--config", "~/mes données/réglages.yaml", "--steps", 2)
+    run = tl.Run("~/mes données/à voir")
+    assert run.path.parent == tmp_path / "mes données" and run.settings["lr"] == 1e-4
+    assert tl.load(run.export("~/modèle 1")).sample(1)[0].tokens is not None and (tmp_path / "modèle 1").is_dir()
+
+
+def test_input_beyond_the_limits_is_refused_by_name(call, tmp_path):
+    (tmp_path / "one.jsonl").write_bytes(b"[" * 51_000_000)
+    assert "one.jsonl, line 1 is over 50,000,000" in call("train", "text", "--data", tmp_path / "one.jsonl", status=2)
+    tmp_path.joinpath(*"d" * 103).mkdir(parents=True)
+    assert "more than 100 deep" in call("check", "text", "--data", tmp_path / "d", status=2)

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['read_config']
 
-# %% ../../nbs/cli/01_files.ipynb #fa20fb77
+# %% ../../nbs/cli/01_files.ipynb #fc4357cf
 import codecs
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,7 +20,7 @@ from ..engine.config import convert, nearest
 
 _MOST_BYTES = 1_000_000
 
-# %% ../../nbs/cli/01_files.ipynb #870679cf
+# %% ../../nbs/cli/01_files.ipynb #2349e1b1
 def _text(path: Path) -> str:
     if not path.is_file():
         raise FileNotFoundError(f"The config file {path} does not exist. Check the path after --config.")
@@ -31,7 +32,8 @@ def _text(path: Path) -> str:
     except UnicodeDecodeError as error:
         line = raw[: error.start].count(b"\n") + 1
         raise ValueError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    return re.sub("(?m)^([\\w -]+)\xa0?([:=])\xa0", r"\1\2 ", text)  # a no-break space, as pasted from a web page
 
 
 def _yaml_value(node: yaml.Node) -> Any:

@@ -40,7 +40,7 @@ def even_share(batch_size: int, processes: int) -> int:
     size = math.ceil(batch_size / processes)
     return size if gives_all_work(batch_size, size, processes) else batch_size // processes
 
-# %% ../../nbs/engine/07_settings.ipynb #00ee325e
+# %% ../../nbs/engine/07_settings.ipynb #aa904de9
 FREE_TO_CHANGE = (
     "processes",
     "micro_batch",
@@ -153,6 +153,8 @@ def make_settings(examples: int, **given: Any) -> Settings:
     given["shard"], given["compile"] = bool(given["shard"]), bool(given["compile"])
     given["timeout"] = None if given["timeout"] is None else real_number("timeout", given["timeout"], 0, 1e8)
     given["micro_batch"] = _micro_batch(given["micro_batch"], given["batch_size"], given["processes"])
+    for name in (name for name in ("schedule", "precision") if isinstance(given[name], str)):
+        given[name] = given[name].strip().lower()
     for name in ("schedule", "log_every", "valid_every", "sample_every", "save_every"):
         given[name] = _in_steps(given[name], examples, given["batch_size"])
     snapshots = _in_steps(given["ema_snapshots"], examples, given["batch_size"])

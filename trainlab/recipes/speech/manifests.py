@@ -45,7 +45,7 @@ def parse_ids(ids: str) -> np.ndarray:
         raise ValueError(f"the token {bad!r:.30} is not a whole number. Write ids with spaces between them")
     return np.array(words, dtype=np.int64)
 
-# %% ../../../nbs/recipes/speech/06_manifests.ipynb #0e320531
+# %% ../../../nbs/recipes/speech/06_manifests.ipynb #526099c7
 class Manifest:
     def __init__(self, path: Path, encoding: str | None = None) -> None:
         self.path = self._file = path
@@ -59,7 +59,7 @@ class Manifest:
             for number, line in enumerate(iter(partial(file.readline, LONGEST_LINE + 1), b""), start=1):
                 if len(line) > LONGEST_LINE:
                     raise overlong(f"{path}, line {number}")
-                if line.removeprefix(b"\xef\xbb\xbf").strip():
+                if line.removeprefix(b"\xef\xbb\xbf").strip(b" \t\r\n|"):
                     self._starts.append(position)
                     self._numbers.append(number)
                 position += len(line)
