@@ -161,3 +161,16 @@ def test_mixed_precision_resumes_exactly_and_stays_near_fp32(unbroken, tmp_path,
     fit_until(7, monkeypatch, Denoiser(), Points(), Points(21), out=tmp_path / "b", **settings)
     assert_same_run(tl.fit(Denoiser(), Points(), Points(21), out=tmp_path / "b", **settings), whole)
     assert 0 < abs(whole.history["valid/loss"][24] - unbroken.history["valid/loss"][24]) < 0.05
+
+
+def test_what_validation_writes_to_a_buffer_does_not_reach_training(tmp_path):
+    class Counting(Denoiser):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("calls", torch.zeros(()))
+
+        def loss(self, batch):
+            self.calls += 1
+            return super().loss(batch)
+
+    assert tl.fit(Counting(), Points(), Points(9), out=tmp_path, steps=4, valid_every=1).weights()["calls"] == 4

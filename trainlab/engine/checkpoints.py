@@ -28,7 +28,7 @@ def badness(metrics: Mapping[str, float], monitor: str) -> float:
     value = metrics.get(monitored_name(monitor), math.nan)
     return math.inf if not math.isfinite(value) else -value if monitor.startswith("max:") else value
 
-# %% ../../nbs/engine/29_checkpoints.ipynb #57e61c0f
+# %% ../../nbs/engine/29_checkpoints.ipynb #a4b453c0
 class DamagedCheckpoint(ValueError):
     """A file of a checkpoint has changed since it was written."""
 
@@ -93,9 +93,10 @@ class Checkpoints:
         """Add the scores of a validation that came after the save."""
         if (folder := self.folder / f"step-{step}").is_dir():
             write_json(folder / "validation.json", {name: v for name, v in metrics.items() if math.isfinite(v)})
+            sync(folder)
 
     def is_validated(self, step: int) -> bool:
-        return (self.folder / f"step-{step}/validation.json").exists() or "valid/loss" in self._notes(step)["metrics"]
+        return "valid/loss" in self._notes(step)["metrics"]
 
     def _notes(self, step: int) -> dict[str, Any]:
         folder = self.folder / f"step-{step}"

@@ -21,7 +21,7 @@ from .revival import config_fields, revive, settings_at
 from .run import Run
 from .steering import with_rate
 
-# %% ../../nbs/engine/55_fork.ipynb #b0129285
+# %% ../../nbs/engine/55_fork.ipynb #d842d260
 def _branch(parent: Run, step: int, child: RunDirectory, lr: float | None) -> None:
     source, record = parent.directory, parent.directory.record()
     record["changes"] = [change for change in record["changes"] if change["step"] < step]
@@ -33,12 +33,13 @@ def _branch(parent: Run, step: int, child: RunDirectory, lr: float | None) -> No
     identity, then = read_json(source.identity_file), settings_at(parent, step).record()
     identity["facts"] |= {name: repr(value) for name, value in then.items() if name in identity["facts"]}
     write_json(child.identity_file, identity)
+    aside, hidden = child.checkpoints / f".step-{step}.partial", shutil.ignore_patterns(".*")
+    shutil.copytree(source.checkpoints / f"step-{step}", aside, ignore=hidden)  # before the history, which runs ahead
     append_start(child.metrics_file, 0)
     append_text(child.metrics_file, "".join(row_line(n, row) for n, row in parent.rows().items() if n <= step))
     earlier = [f for home in (source.media, source.snapshots) for when, f in step_folders(home).items() if when <= step]
     for folder in (folder for folder in [*earlier, source.assets] if folder.is_dir()):
         shutil.copytree(folder, child.path / folder.relative_to(source.path))
-    aside = shutil.copytree(source.checkpoints / f"step-{step}", child.checkpoints / f".step-{step}.partial")
     os.rename(aside, child.checkpoints / f"step-{step}")  # last, so that a fork that was cut short has no checkpoint
 
 

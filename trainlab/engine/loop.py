@@ -36,7 +36,7 @@ from .weights import is_finite, own_state
 
 PATIENCE = {"fp16": 30, "otherwise": 10}  # non-finite updates in a row that end a run; fp16 must find its loss scale
 
-# %% ../../nbs/engine/38_loop.ipynb #fae849e4
+# %% ../../nbs/engine/38_loop.ipynb #374cc9d5
 class Loop:
     def __init__(self, job: Job, group: Group, on_progress: Callable[[], None] = lambda: None) -> None:
         self.job, self.group, self.directory, self.settings = job, group, job.directory, job.settings
@@ -172,6 +172,11 @@ class Loop:
             if scribe:
                 scribe.publish("validating")
             scores = self.trainer.validate(self.step, self.job.valid)
+            if (wanted := monitored_name(monitor)).startswith("valid/") and wanted not in scores:
+                raise ValueError(
+                    f"monitor={monitor!r} is not among the metrics. Choose from: {', '.join(scores)}; "
+                    "and pass allow_changes=True to keep the steps so far."
+                )
             if scribe:
                 scribe.log(scores)
             if saved and scribe:
@@ -179,8 +184,6 @@ class Loop:
             elif not saved and badness(row | scores, monitor) < self._best:
                 self._save(row | scores)
             self._best = min(self._best, badness(row | scores, monitor))
-            if (wanted := monitored_name(monitor)).startswith("valid/") and wanted not in scores:
-                raise ValueError(f"monitor={monitor!r} is not among the metrics. Choose from: {', '.join(scores)}.")
         if preview and type(self.job.recipe).previews is not Recipe.previews:
             self._draw()
 

@@ -30,7 +30,7 @@ from .settings import gives_all_work
 from .steering import with_rate
 from .weights import load_state, match, own_state, read_weights_file, save_state
 
-# %% ../../nbs/engine/44_plan.ipynb #0d4e8133
+# %% ../../nbs/engine/44_plan.ipynb #bc393939
 LEFT_HALF_TRAINED = WeakKeyDictionary[Recipe, Path]()  # by a run that failed in this process
 
 
@@ -72,7 +72,7 @@ def decide(job: Job, overwrite: bool, allow_changes: bool, micro_batch_given: bo
             "  overwrite=True       deletes that run and starts again (--overwrite)\n"
             "  allow_changes=True   carries on from its checkpoint and records the change (--allow-changes)"
         )
-    unconcluded = job.start == settings.steps == old["steps"] and directory.record()["status"] != "finished"
+    unconcluded = job.start == settings.steps and directory.record()["status"] != "finished"
     if job.start >= settings.steps and not unconcluded:
         plan.trains = False
         plan.messages.append(f"{directory.path} already has {job.start} steps, so nothing was trained or resumed.")
@@ -83,6 +83,8 @@ def decide(job: Job, overwrite: bool, allow_changes: bool, micro_batch_given: bo
     plan.messages.append(f"Resuming {directory.path} from step {job.start}.")
     if plan.changes:
         plan.messages.append(f"Carrying on with these changes:\n{side_by_side(plan.changes)}")
+    if unconcluded and any(change.what != "steps" for change in plan.changes):
+        plan.messages.append("No step is left to train, so its weights are from before your changes.")
     if settings.steps > old["steps"]:
         decays = isinstance(settings.schedule, str) and settings.schedule.startswith(("linear", "cosine"))
         stretch = f"; the {settings.schedule} schedule is stretched to the new total" if decays else ""

@@ -28,7 +28,7 @@ from .weights import is_finite
 
 States = Mapping[str, Mapping[str, Any]]
 
-# %% ../../nbs/engine/31_scribe.ipynb #db4b7e23
+# %% ../../nbs/engine/31_scribe.ipynb #db27e36c
 class Scribe:
     def __init__(
         self, directory: RunDirectory, settings: Settings, start: int, device: torch.device, shown: Callable[[], None]
@@ -40,6 +40,7 @@ class Scribe:
         self.saver, self._snapshots = Saver(self._disk_is_full), Saver(self._disk_is_full)
         self._rows, self._writing = list[str](), threading.Lock()
         self._unanswered = list[Path]()
+        self._scores = list[tuple[int, Mapping[str, float]]]()  # that their checkpoints do not have yet
         self._full = False
         self._started = self._published = self._next_line = time.monotonic()
         self._reserve = directory.path / ".reserve"
@@ -107,7 +108,7 @@ class Scribe:
         self._flush()
         sync(self.directory.metrics_file)
         self._checkpoints.save(step, files, row, pinned=bool(self._unanswered))
-        self._prune(step)
+        self._prune()
         while self._unanswered:
             self._unanswered.pop().unlink(missing_ok=True)
         if self._full:
@@ -116,19 +117,19 @@ class Scribe:
                 self.directory.log(f"There is room again, and step {step} is saved.")
                 self._reserve.write_bytes(bytes(2**16))
 
-    def _prune(self, step: int) -> None:
-        self._checkpoints.prune(self.settings.keep, self.settings.monitor, spare=step < self.settings.steps)
+    def _prune(self, spare: bool = True) -> None:
+        """Scores come first, or the best checkpoint could go for want of them."""
+        while self._scores:
+            self._flush()
+            sync(self.directory.metrics_file)
+            self._checkpoints.annotate(*self._scores[0])
+            del self._scores[0]
+        self._checkpoints.prune(self.settings.keep, self.settings.monitor, spare)
 
     def annotate(self, scores: Mapping[str, float]) -> None:
         """Add this step's validation to its checkpoint, which may still be on its way to the disk."""
-
-        def write(step: int, _: Files) -> None:
-            self._flush()
-            sync(self.directory.metrics_file)
-            self._checkpoints.annotate(step, scores)
-            self._prune(step)
-
-        self.saver.then(partial(write, self.step))
+        self._scores.append((self.step, scores))
+        self.saver.then(lambda _: self._prune())
 
     def snapshot(self, states: States) -> None:
         self._snapshots.submit(states, partial(Checkpoints(self.directory.snapshots).save, self.step, metrics={}))
@@ -163,6 +164,7 @@ class Scribe:
         """Wait until the last checkpoint is safe, for as long as the disk stays full, and record how the run ended."""
         for saver in (self.saver, self._snapshots):
             saver.finish(insist=True, meanwhile=partial(self.publish, "saving"))
+        self.insist(partial(self._prune, spare=status != "finished"))
         self.insist(partial(self.directory.update_record, status=status))
         self.attempt(self.directory.log, f"{status} at step {self.step}")
 

@@ -35,7 +35,7 @@ from .weights import match, own_state
 
 Microbatches = list[tuple[Part, Any]]
 
-# %% ../../nbs/engine/24_trainer.ipynb #65bf9d56
+# %% ../../nbs/engine/24_trainer.ipynb #097c05e2
 @dataclass
 class _Sums:
     """What one phase's microbatches add up to."""
@@ -225,8 +225,10 @@ class Trainer:
     def evaluated(self, rate: float | None = None) -> Iterator[Recipe]:
         """The recipe in evaluation mode, with the raw weights or an average. Every rank must enter this."""
         eagerly = torch.compiler.set_stance("force_eager") if self.settings.compile else nullcontext()
+        self._buffers.remember()
         with eagerly, evaluating(self.recipe), nullcontext() if rate is None else self.averages.applied(rate):
             yield self.recipe
+        self._buffers.keep_if(False)  # what a loss writes to them here is no part of training
 
     def validate(self, step: int, data: Examples) -> dict[str, float]:
         """Metrics over all of `data`, on the raw weights and on every average."""

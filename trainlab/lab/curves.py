@@ -23,7 +23,7 @@ from ..engine.run import Run
 INK = "#858585"
 COLOURS = ("#2b8ae2", "#e07000", "#2a9d55", "#e0453e", "#9b6fe0", "#c2569f", "#14a3a3", "#9a9a1e")
 
-# %% ../../nbs/lab/00_curves.ipynb #c3f6a3b9
+# %% ../../nbs/lab/00_curves.ipynb #d1004073
 _ENGINE_FIGURES = ("lr", "grad_norm", "examples_per_second")
 
 
@@ -37,7 +37,10 @@ def panels(columns: Iterable[str], most: int = 6) -> dict[str, dict[str, str]]:
             label = f"valid, {average.replace('ema', 'average ')}"
         found.setdefault(title, {})[label] = column
     # Figures that only validation gives are a recipe's quality metrics, so they go next to the loss.
-    own = sorted(found.keys() - set(_ENGINE_FIGURES), key=lambda t: (t != "loss", "train" in found[t], len(t), t))
+    own = sorted(
+        found.keys() - set(_ENGINE_FIGURES),
+        key=lambda t: (t != "loss", t.rpartition("/")[2] in _ENGINE_FIGURES, "train" in found[t], len(t), t),
+    )
     engine = [title for title in _ENGINE_FIGURES if title in found]
     return {title: found[title] for title in own[: most - len(engine)] + engine}
 
