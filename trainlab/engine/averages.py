@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from .posthoc import LENGTHS, exponent, power_decay
 
-# %% ../../nbs/engine/17_averages.ipynb #e8c16a05
+# %% ../../nbs/engine/17_averages.ipynb #bcf1a3f4
 def _widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))  # half precision would round each move to zero
 
@@ -25,13 +25,14 @@ class Averages:
 
     def __init__(self, model: nn.Module, rates: Sequence[float], powers: bool = False) -> None:
         places = {id(p): n for n, p in enumerate(p for p in model.parameters() if p.requires_grad)}
-        self._parameters = [p.detach() for p in model.parameters() if p.requires_grad]
+        self._parameters: list[Tensor] = [p for p in model.parameters() if p.requires_grad]
         self._places = {k: places[id(v)] for k, v in model.state_dict(keep_vars=True).items() if id(v) in places}
         self._rates, self.powers = rates, {f"power{length}": exponent(length) for length in LENGTHS if powers}
         keys: list[float | str] = [*rates, *self.powers]
-        self.values = {key: [_widened(p).clone() for p in self._parameters] for key in keys}
+        self.values = {key: [_widened(p.detach()).clone() for p in self._parameters] for key in keys}
         self._narrow = any(_widened(p) is not p for p in self._parameters)
 
+    @torch.no_grad()
     def _move(self, key: float | str, decay: float) -> None:
         targets = [_widened(p) for p in self._parameters] if self._narrow else self._parameters
         torch._foreach_lerp_(self.values[key], targets, 1 - decay)
@@ -57,7 +58,7 @@ class Averages:
     @contextmanager
     def applied(self, rate: float) -> Iterator[None]:
         """Put an average into the model for a while."""
-        parameters = self._parameters
+        parameters = [p.detach() for p in self._parameters]
         raw = [p.clone() for p in parameters]
         try:
             torch._foreach_copy_(parameters, self.values[rate])
