@@ -46,7 +46,7 @@ soak: $(READY)
 	$(BIN)/python benchmarks/soak.py
 
 docs: $(READY)
-	test -x $(BIN)/quarto || $(BIN)/python -m pip install --quiet --editable ".[docs]"
+	command -v quarto >/dev/null || $(BIN)/python -m pip install --quiet --editable ".[docs]"
 	$(BIN)/python scripts/build_docs.py
 
 installs: $(READY)

@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -57,7 +56,7 @@ def build(site: Path) -> None:
         "format": {"html": {"theme": {"light": "cosmo", "dark": "darkly"}, "toc": True, "code-overflow": "wrap"}},
     }
     (site / "_quarto.yml").write_text(yaml.safe_dump(config))
-    subprocess.run([Path(sys.executable).with_name("quarto"), "render", site, "--log-level", "warning"], check=True)
+    subprocess.run(["quarto", "render", site, "--log-level", "warning"], check=True)
     shutil.rmtree(ROOT / "_site", ignore_errors=True)
     shutil.move(site / "_site", ROOT / "_site")
 

@@ -133,14 +133,13 @@ class Config(Reading):
         if self.guidance != 1 and not self.null_rate:
             raise ValueError("guidance needs a model that was trained with null_rate above 0. Use guidance=1.")
 
-# %% ../../../nbs/recipes/speech/09_config.ipynb #d34d64ca
+# %% ../../../nbs/recipes/speech/09_config.ipynb #418301f8
 SYNTHETIC_STEPS = 600  # the demo on its own data, which is easier
 PRESETS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "demo": (
         dict(rate=8000, fft=256, hop=80, bins=40, loudness=0.05, trim=False, min_seconds=0, max_seconds=30)
         | dict(clusters=32, vocabulary=None, crop_seconds=1, valid_seconds=2, reference_frames=100)
-        | dict(width=96, heads=4, depths=(1, 1, 1, 3, 1), dropout=0, time_scale=1000, sample_steps=10)
-        | dict(guidance=3, temperature=0.7),
+        | dict(width=96, heads=4, depths=(1, 1, 1, 3, 1), dropout=0, time_scale=1000, sample_steps=10),
         dict(steps=1800, batch_size=16, lr=2e-3, warmup=100, schedule="cosine", clip=1.0),
     ),
     "paper": (
