@@ -55,7 +55,7 @@ def build(site: Path) -> None:
         "website": {"title": "trainlab", "search": True, "sidebar": {"collapse-level": 1, "contents": sidebar}},
         "format": {"html": {"theme": {"light": "cosmo", "dark": "darkly"}, "toc": True, "code-overflow": "wrap"}},
     }
-    (site / "_quarto.yml").write_text(yaml.safe_dump(config))
+    (site / "_quarto.yml").write_text(yaml.safe_dump(config, sort_keys=False))
     subprocess.run(["quarto", "render", site, "--log-level", "warning"], check=True)
     shutil.rmtree(ROOT / "_site", ignore_errors=True)
     shutil.move(site / "_site", ROOT / "_site")

@@ -52,7 +52,7 @@ DEMOS = {
 def demo(name: str, **changes: Any) -> tl.Experiment:
     with quiet():
         experiment = import_module(f"trainlab.recipes.{name}.commands").experiment
-        setup = experiment(real(DEMOS[name][0]), **DEMOS[name][1] | changes)
+        setup = experiment(**{"data": real(DEMOS[name][0])} | DEMOS[name][1] | changes)
     type(setup.recipe).previews = tl.Recipe.previews
     return setup
 
@@ -165,12 +165,12 @@ def sampling() -> None:
     show("Sixteen masks: one chain at a time / ours", found["single"], found["ours"], "≥ 3")
 
 
-def speech() -> None:
+def speech_on(corpus: str) -> None:
     from trainlab.recipes.speech.audio import decode, resample, with_loudness
 
-    if not (archive := real("speech/digits.zip")):
-        return skip("speech on real clips", "there is no real data")
-    setup = demo("speech")
+    if not (archive := real(f"speech/{corpus}.zip")):
+        return skip(f"speech on real {corpus}", "there is no real data")
+    setup = demo("speech", data=archive.with_suffix(".tsv"))
     config, examples = setup.recipe.config, copy.copy(setup.train.data)
     with zipfile.ZipFile(archive) as files:
         recordings = {Path(name).stem: files.read(name) for name in files.namelist()}
@@ -181,9 +181,15 @@ def speech() -> None:
 
     examples.clips = copy.copy(examples.clips)
     examples.clips.mel = mel
-    plain = tl.Experiment(setup.recipe, examples, None, setup.settings)
-    found = interleaved({"plain": partial(fit_step, plain, 16), "ours": partial(fit_step, setup, 16, 16)}, rounds=5)
-    show("Speech: mels per item, random batches / ours", found["plain"], found["ours"], "≥ 2")
+    plain, count = tl.Experiment(setup.recipe, examples, None, setup.settings), 16 if corpus == "digits" else 4
+    arms = {"plain": partial(fit_step, plain, count, 1), "ours": partial(fit_step, setup, count, count - 1)}
+    found = interleaved(arms, rounds=5)
+    show(f"Speech on {corpus}: mels per item, random batches / ours", found["plain"], found["ours"], "≥ 2")
+
+
+def speech() -> None:
+    for corpus in ("digits", "sentences"):
+        speech_on(corpus)
 
 
 def image() -> None:
