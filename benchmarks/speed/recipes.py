@@ -64,6 +64,7 @@ def bare_steps(setup: tl.Experiment, count: int) -> Iterator[None]:
     batches = [to_device(batch, DEVICE) for batch in Loader(setup.train, recipe.collate, 0).batches(parts)]
     begin_training(recipe)
     phases = phases_of(recipe, 1e-5).values()
+    yield  # all is ready
     for step, batch in enumerate(batches, start=1):
         with at(Progress(step, count, 0, size, seed=0, _group=Group(DEVICE))):
             for turn, phase in enumerate(phases):
@@ -81,6 +82,7 @@ def bare_steps(setup: tl.Experiment, count: int) -> Iterator[None]:
 def step_beside_bare(setup: tl.Experiment, count: int) -> tuple[list[float], list[float]]:
     """The schedule, which `fit` asks once a step, makes a bare step. Both then meet the machine in the same mood."""
     bare, marks = bare_steps(setup, count), dict[int, tuple[float, float]]()
+    next(bare)
 
     def schedule(step: int) -> float:
         if step not in marks:
@@ -143,7 +145,7 @@ def text_step(padded_to: str | None) -> tuple[float, float]:
     torch.optim.SGD(setup.recipe.parameters())  # what an optimiser imports is no part of the step
     before, training = psutil.Process().memory_info().rss, bare_steps(setup, 9)
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
-    next(training)
+    next(training), next(training)
     time = seconds(lambda: list(training)) / 8
     return time, (torch.cuda.max_memory_allocated() or peak_memory(os.getpid()) - before) / 1e6
 
