@@ -106,7 +106,7 @@ def show(what: str, top: list[float], bottom: list[float], target: str = "", uni
     ratios = sorted(a / b for a, b in zip(top, bottom, strict=True))
     middle, scale = statistics.median(ratios), 1000 if unit == "ms" else 1
     missed = target and (middle > float(target[2:]) if target[0] == "≤" else middle < float(target[2:]))
-    figures = " / ".join(f"{scale * statistics.median(side):.3g}" for side in (top, bottom))
+    figures = " / ".join(f"{float(f'{scale * statistics.median(side):.3g}'):,g}" for side in (top, bottom))
     ratio = f"**{middle:.2f}** ({ratios[0]:.2f}–{ratios[-1]:.2f})"
     print(f"| {what} | {figures} {unit} | {ratio} | {target}{', **missed**' * bool(missed)} |", flush=True)
 
