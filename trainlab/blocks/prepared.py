@@ -6,7 +6,7 @@
 __all__ = ['FORMAT', 'Builder', 'is_prepared', 'read_prepared', 'write_prepared', 'stamp', 'cache_entry', 'cached', 'Prepared',
            'open_prepared']
 
-# %% ../../nbs/blocks/03_prepared.ipynb #c070445d
+# %% ../../nbs/blocks/03_prepared.ipynb #81f55fb0
 import hashlib
 import json
 import os
@@ -17,12 +17,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .files import Location, absolute
-from ..engine.directory import is_stray, read_json, sync, write_json
+from ..engine.directory import read_json, require_empty, sync, write_json
 
 FORMAT = 1
 Builder = Callable[[Path], dict[str, Any]]  # fills a folder and returns what to record about it
 
-# %% ../../nbs/blocks/03_prepared.ipynb #aa45d33c
+# %% ../../nbs/blocks/03_prepared.ipynb #1bdf6b46
 def is_prepared(path: Path) -> bool:
     return (path / "prepared.json").is_file()
 
@@ -40,8 +40,7 @@ def read_prepared(folder: Path, recipe: str) -> dict[str, Any]:
 
 def write_prepared(folder: Path, recipe: str, build: Builder) -> None:
     """Fill a new or empty `folder`. Nothing that is already there is ever replaced."""
-    if folder.exists() and (not folder.is_dir() or not all(map(is_stray, os.listdir(folder)))):
-        raise FileExistsError(f"out={folder} already holds files. Give a new or empty folder, or delete this one.")
+    require_empty(folder, "out=")
     folder.parent.mkdir(parents=True, exist_ok=True)
     aside = folder.with_name(f".{folder.name}.{os.urandom(4).hex()}.partial")
     aside.mkdir()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FORMAT', 'WEIGHTS', 'with_weights', 'write_export', 'load']
 
-# %% ../../nbs/engine/41_export.ipynb #f3d94a1e
+# %% ../../nbs/engine/41_export.ipynb #842659a8
 import os
 import re
 import shutil
@@ -15,14 +15,14 @@ from pathlib import Path
 from typing import Any
 
 from .. import __version__
-from .directory import is_stray, read_json, sync, write_json
+from .directory import read_json, require_empty, sync, write_json
 from .recipe import Recipe
 from .weights import load_state, match, save_state
 
 FORMAT = 1
 WEIGHTS = "model.safetensors"
 
-# %% ../../nbs/engine/41_export.ipynb #4ce28c66
+# %% ../../nbs/engine/41_export.ipynb #213b8aec
 def _rebuilt(described: Mapping[str, Any], folder: Path) -> Recipe:
     # Files never choose code to import, other than one of the recipes that ship with trainlab.
     if re.fullmatch(r"trainlab\.recipes\.\w+\.recipe", described["module"]):
@@ -52,8 +52,7 @@ def with_weights(state: Mapping[str, Any], described: Mapping[str, Any], folder:
 
 def write_export(folder: Path, state: Mapping[str, Any], about: Mapping[str, Any], assets: Path) -> None:
     """Into a new or empty folder. The config comes last, so an export that was cut short does not load."""
-    if folder.exists() and (not folder.is_dir() or not all(map(is_stray, os.listdir(folder)))):
-        raise FileExistsError(f"{folder} already holds files. Give a new or empty folder, or delete this one.")
+    require_empty(folder)
     folder.mkdir(parents=True, exist_ok=True)
     save_state(state, folder / WEIGHTS)
     sync(folder / WEIGHTS)

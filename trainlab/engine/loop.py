@@ -36,7 +36,7 @@ from .weights import is_finite, own_state
 
 PATIENCE = {"fp16": 30, "otherwise": 10}  # non-finite updates in a row that end a run; fp16 must find its loss scale
 
-# %% ../../nbs/engine/38_loop.ipynb #374cc9d5
+# %% ../../nbs/engine/38_loop.ipynb #7fdb48b3
 class Loop:
     def __init__(self, job: Job, group: Group, on_progress: Callable[[], None] = lambda: None) -> None:
         self.job, self.group, self.directory, self.settings = job, group, job.directory, job.settings
@@ -207,7 +207,7 @@ class Loop:
         self.settings.micro_batch = new = -(-old // 2)
         if self.scribe:
             now, earlier = self.settings.record(), self.directory.record()["settings_by_start"]
-            starts = [*(entry for entry in earlier if entry["start"] < step - 1), {"start": step - 1, "settings": now}]
+            starts = self.settings.holding_after(step - 1, earlier)
             self.scribe.record_change(step - 1, "micro_batch", old, new, settings=now, settings_by_start=starts)
             self.directory.warn(f"Step {step} ran out of memory, so micro_batch is now {new}; batch_size is unchanged.")
         self._stream.close()

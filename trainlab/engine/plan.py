@@ -138,7 +138,7 @@ def _initialise(job: Job, source: Path) -> str:
     job.recipe.load_state_dict(fitting, strict=False)
     return f"Took {len(fitting)} tensors from {source}." + (f" Unmatched:{listing}" if unmatched else "")
 
-# %% ../../nbs/engine/44_plan.ipynb #429b4d33
+# %% ../../nbs/engine/44_plan.ipynb #fc801dc5
 def _git_commit() -> str | None:
     try:
         answer = subprocess.run(["git", "rev-parse", "HEAD"], capture_output=True, text=True, timeout=5, check=True)
@@ -196,10 +196,7 @@ def begin(job: Job, plan: Plan) -> None:
         "settings": job.settings.record(),
         "changes": changes + [{"step": job.start, **asdict(change)} for change in plan.changes],
         "steering": _steering(job, plan, earlier.get("steering", [])),
-        "settings_by_start": [
-            *(entry for entry in earlier.get("settings_by_start", []) if entry["start"] < job.start),
-            {"start": job.start, "settings": job.settings.record()},
-        ],
+        "settings_by_start": job.settings.holding_after(job.start, earlier.get("settings_by_start", [])),
         "parent": earlier.get("parent"),
         "versions": {"trainlab": __version__, "python": platform.python_version()}
         | {name: version(name) for name in ("torch", "accelerate")},

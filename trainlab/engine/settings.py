@@ -40,7 +40,7 @@ def even_share(batch_size: int, processes: int) -> int:
     size = math.ceil(batch_size / processes)
     return size if gives_all_work(batch_size, size, processes) else batch_size // processes
 
-# %% ../../nbs/engine/07_settings.ipynb #aa904de9
+# %% ../../nbs/engine/07_settings.ipynb #14281663
 FREE_TO_CHANGE = (
     "processes",
     "micro_batch",
@@ -94,6 +94,10 @@ class Settings:
     def passes(self) -> int:
         """Microbatches per step, over all processes."""
         return math.ceil(self.batch_size / self.micro_batch)
+
+    def holding_after(self, start: int, earlier: list[Any]) -> list[Any]:
+        """A run's `settings_by_start`, with these settings in place of whatever was to come after `start`."""
+        return [*(entry for entry in earlier if entry["start"] < start), {"start": start, "settings": self.record()}]
 
     def arguments(self) -> dict[str, Any]:
         """The settings as arguments of `fit`."""
