@@ -7,7 +7,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Compiling every installed file takes minutes, so Python is left to compile and keep those that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lab test notebooks lint export quality bench soak docs installs
+.PHONY: demo lab test notebooks lint export quality bench soak docs installs constraints
 
 demo: $(READY)
 	$(BIN)/trainlab train segmentation --out $(DEMO) --overwrite $(DEMO_FLAGS)
@@ -46,7 +46,7 @@ soak: $(READY)
 	$(BIN)/python benchmarks/soak.py
 
 docs: $(READY)
-	command -v quarto >/dev/null || $(BIN)/python -m pip install --quiet --editable ".[docs]"
+	command -v quarto >/dev/null || $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[docs]"
 	$(BIN)/python scripts/build_docs.py
 
 installs: $(READY)
@@ -55,8 +55,13 @@ installs: $(READY)
 quality: $(READY)
 	$(BIN)/python benchmarks/quality.py
 
-$(READY): settings.ini setup.py pyproject.toml
+# Run `make test` afterwards, which installs the new versions.
+constraints:
+	@sh scripts/make_venv.sh "$(PYTHON)"
+	$(BIN)/python scripts/write_constraints.py
+
+$(READY): settings.ini setup.py pyproject.toml constraints.txt
 	@sh scripts/make_venv.sh "$(PYTHON)"
 	@echo "Installing trainlab and its tools into .venv. The first time, this takes a few minutes."
-	$(BIN)/python -m pip install --quiet --no-compile --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable ".[dev]"
 	@touch $@

@@ -23,7 +23,7 @@ import torch
 from torch import nn
 
 import trainlab as tl
-from trainlab.engine.weights import load_state
+from trainlab.engine.store.weights import load_state
 
 MOMENTS, VICTIMS = ("training", "saving", "starting"), ("caller", "supervisor", "worker")
 
@@ -90,7 +90,10 @@ def kill_once(out: Path, steps: int, step: int, moment: str, victim: str, chance
     family, saved = [top, supervisor, *supervisor.children()], max(run.checkpoints, default=0)
 
     def half_written() -> bool:
-        return any(int(f.name[6:-8]) > saved for f in run.directory.checkpoints.glob(".step-*.partial"))
+        return any(
+            int(f.name.split(".")[1].removeprefix("step-")) > saved
+            for f in run.directory.checkpoints.glob(".step-*.partial")
+        )
 
     if moment == "saving":
         until(half_written, "a save")

@@ -10,7 +10,9 @@ from pathlib import Path
 import yaml
 
 ROOT = Path(__file__).resolve().parents[1]
-SECTIONS = {"Tutorials and experiments": "experiments", "Engine": "engine", "Lab": "lab", "Blocks": "blocks"}
+SECTIONS = {"Tutorials and experiments": "experiments", "Engine": "engine"}
+ENGINE = ("base", "contract", "data", "store", "train", "launch", "session")
+SECTIONS |= {f"Engine: {name}": f"engine/{name}" for name in ENGINE} | {"Lab": "lab", "Blocks": "blocks"}
 SECTIONS |= {f"Recipe: {folder.name}": f"recipes/{folder.name}" for folder in sorted(ROOT.glob("nbs/recipes/*"))}
 SECTIONS |= {"Command line": "cli"}
 

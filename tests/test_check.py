@@ -8,7 +8,7 @@ from torch import nn
 from toys import assert_identical
 
 import trainlab as tl
-from trainlab.engine import rehearsal
+from trainlab.engine.session import check as checking
 
 DATA = torch.randn(40, 8, generator=torch.Generator().manual_seed(0))
 
@@ -50,7 +50,7 @@ FAULTS = {
 
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_fault_is_named(name, monkeypatch, capsys):
-    monkeypatch.setattr(rehearsal, "_sending", lambda *_: lambda: "left to the tests below")
+    monkeypatch.setattr(checking, "_sending", lambda *_: lambda: "left to the tests below")
     make, check, said = FAULTS[name]
     findings = tl.check(make(), DATA)
     assert not findings and said in findings.problems[check] and said in capsys.readouterr().out

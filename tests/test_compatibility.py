@@ -75,7 +75,7 @@ def test_signatures_and_flags_have_only_grown():
 
 
 class Line(tl.Recipe):
-    """The recipe of tests/format-1, which trained it with `SETTINGS` and stopped at step 5. Do not edit it."""
+    """The recipe of tests/format-1/line, which trained it with `SETTINGS` and stopped at step 5. Do not edit it."""
 
     def __init__(self):
         super().__init__()
@@ -95,7 +95,7 @@ SETTINGS = dict(
 
 
 def test_a_run_in_format_1_opens_and_resumes(tmp_path):
-    run = tl.Run(shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "old"))
+    run = tl.Run(shutil.copytree(Path(__file__).with_name("format-1") / "line", tmp_path / "old"))
     assert (run.status, run.step, list(run.history.index)) == ("stopped", 5, [1, 2, 3, 4, 5])
     assert run.previews()[0].path.read_text().strip() == f"{run.load(4, into=Line()).slope[0]:.2f}"
     resumed, fresh = (tl.fit(Line(), POINTS, POINTS, out=out, **SETTINGS) for out in (run.path, tmp_path / "new"))

@@ -15,12 +15,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from toys import Denoiser, Points, Slow, assert_close_weights, assert_same_run, fit_until, under_way
 
 import trainlab as tl
-from trainlab.engine.checks import checked_job
-from trainlab.engine.compiling import compiled
-from trainlab.engine.data import to_device
-from trainlab.engine.fit import with_defaults
-from trainlab.engine.processes import Group
-from trainlab.engine.trainer import Trainer
+from trainlab.engine.base.processes import Group
+from trainlab.engine.data.loading import to_device
+from trainlab.engine.session.fit import trial_job
+from trainlab.engine.train.runtime import compiled
+from trainlab.engine.train.step import Trainer
 
 CPU = Group(torch.device("cpu"))
 SMALL = {
@@ -33,9 +32,7 @@ SMALL = {
 
 
 def job_of(setup, **changes):
-    return checked_job(
-        setup.recipe, setup.train, None, "unused", with_defaults(**dict(steps=9, batch_size=4) | changes)
-    )
+    return trial_job(setup.recipe, setup.train, **dict(steps=9, batch_size=4) | changes)
 
 
 @pytest.fixture(scope="module", params=SMALL)
@@ -73,7 +70,7 @@ class Readings(TorchDispatchMode):
         return operation(*arguments, **options or {})
 
 
-def test_a_blind_phase_reads_nothing_and_skips_what_a_seeing_one_does():
+def test_a_sync_free_phase_reads_nothing_and_skips_what_an_ordinary_one_does():
     class Normalised(Denoiser):
         def __init__(self):
             super().__init__()
@@ -83,14 +80,15 @@ def test_a_blind_phase_reads_nothing_and_skips_what_a_seeing_one_does():
             return super().loss(self.norm(batch * (torch.nan if tl.progress().step == 3 else 1)))
 
     states, readings = [], []
-    for blind in (False, True):
+    for sync_free in (False, True):
         job = job_of(tl.Experiment(Normalised(), Points()), micro_batch=2, clip=0.1)
         trainer = Trainer(job.recipe, job.settings, CPU)
-        trainer.phases[0].blind, stream = blind, job.microbatches(1, CPU)
+        trainer.phases[0].sync_free, stream = sync_free, job.batches(1, CPU)
         with Readings() as seen:
-            for step in range(1, 6):
-                trainer.step(step, next(stream), report=False)
-        assert trainer.step(6, next(stream), report=True)["train/skipped"] == 1
+            for _ in range(5):
+                trainer.step(next(stream), 1)
+        trainer.step(next(stream), 1, report=True)
+        assert trainer.metrics(6)["train/skipped"] == 1
         states.append(job.recipe.state_dict()), readings.append(seen.count)
     torch.testing.assert_close(*states)
     assert readings[0] > 0 == readings[1]
@@ -99,7 +97,7 @@ def test_a_blind_phase_reads_nothing_and_skips_what_a_seeing_one_does():
 def test_no_loss_reads_a_value_from_its_device(small, monkeypatch):
     """A tensor on the meta device has no values, so any reading raises. Text reads, in order to skip its padding."""
     job, meta = job_of(small), torch.device("meta")
-    ((_, batch),) = next(job.microbatches(1, CPU))
+    batch = next(job.batches(1, CPU)).microbatches[0].data
     small.recipe.loss(batch)  # loads any helpers
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # which knows no meta device
     recipe = copy.deepcopy(small.recipe).to(meta)
@@ -121,9 +119,11 @@ def test_networks_compile_whole_and_once(small):
     def train():
         job = job_of(small)
         job.recipe = tl.private_copy(small.recipe)
-        trainer, stream = Trainer(job.recipe, job.settings, CPU), job.microbatches(1, CPU)
+        trainer, stream = Trainer(job.recipe, job.settings, CPU), job.batches(1, CPU)
         yield job.recipe
-        yield from (trainer.step(step, next(stream), report=True)["train/loss"] for step in range(1, 7))
+        for step in range(1, 7):
+            trainer.step(next(stream), 1, report=True)
+            yield trainer.metrics(step)["train/loss"]
 
     torch.compiler.reset()
     with compiled(next(fast := train()), backend=backend, fullgraph=True):

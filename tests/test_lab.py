@@ -19,8 +19,8 @@ from toys import (
 )
 
 import trainlab as tl
-from trainlab.engine import history
-from trainlab.engine.posthoc import exponent, power_decay
+from trainlab.engine.store import history
+from trainlab.engine.store.posthoc import exponent, power_decay
 from trainlab.lab.dashboard import Dashboard
 from trainlab.recipes.text.commands import experiment
 

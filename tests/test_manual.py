@@ -17,7 +17,7 @@ from test_portrait import TINY, write_folders
 from toys import under_way
 
 import trainlab as tl
-from trainlab.engine.supervisor import reserve_port
+from trainlab.engine.launch.supervisor import reserve_port
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

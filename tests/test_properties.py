@@ -13,9 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import trainlab as tl
-from trainlab.engine.data import deal, indices_of
-from trainlab.engine.history import HistoryReader, append_start, row_line
-from trainlab.engine.processes import Group
+from trainlab.engine.base.processes import Group
+from trainlab.engine.data.loading import deal
+from trainlab.engine.data.order import indices_of
+from trainlab.engine.store.history import HistoryReader, append_start, row_line
 from trainlab.recipes.speech.manifests import Manifest
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)

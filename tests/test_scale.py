@@ -16,8 +16,8 @@ from torch import nn
 from toys import Denoiser, Points, Slow, assert_close_weights, assert_identical, checkpoint, fit_until, under_way
 
 import trainlab as tl
-from trainlab.engine import checkpoints
-from trainlab.engine.supervisor import reserve_port
+from trainlab.engine.launch.supervisor import reserve_port
+from trainlab.engine.store import checkpoints
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from toys import Denoiser, Points
 from wandb.proto.wandb_internal_pb2 import Record
 
 import trainlab as tl
-from trainlab.engine import copiers
+from trainlab.engine.launch import trackers as launching
 from trainlab.lab import trackers
 
 
@@ -91,7 +91,7 @@ def test_a_tracker_that_fails_or_stalls_never_stops_training(tmp_path, monkeypat
         run = tl.fit(Denoiser(), Points(), out=tmp_path / "a", steps=3, trackers=["wandb"])
 
     (tmp_path / "broken" / "wandb.py").write_text("import time; time.sleep(600)")
-    monkeypatch.setattr(copiers, "PATIENCE", 0.5)
+    monkeypatch.setattr(launching, "PATIENCE", 0.5)
     with pytest.warns(UserWarning, match="has not caught up") as caught:
         stalled = tl.fit(Denoiser(), Points(), out=tmp_path / "b", steps=3, trackers=["wandb"])
     os.kill(int(str(caught[-1].message).partition("process ")[2].partition(".")[0]), signal.SIGKILL)

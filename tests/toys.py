@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import trainlab as tl
-from trainlab.engine.weights import load_state
+from trainlab.engine.store.weights import load_state
 
 DATA = Path(os.environ.get("TRAINLAB_DATA", Path(__file__).resolve().parents[2] / "shared" / "data"))
 
@@ -109,7 +109,7 @@ def processes_of(out):
     found = []
     for process in psutil.process_iter(["cmdline"]):
         words = " ".join(process.info["cmdline"] or [])
-        if "trainlab.engine.supervisor" in words and str(out) in words:
+        if "trainlab.engine.launch.supervisor" in words and str(out) in words:
             found.append(process)
     return found
 

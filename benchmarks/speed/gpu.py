@@ -11,9 +11,11 @@ import torch
 from timing import DEVICE, Clock, fit_step, interleaved, quiet, show, skip
 
 import trainlab as tl
-from trainlab.engine.data import Loader, Part, indices_of, to_device
-from trainlab.engine.phases import phases_of
-from trainlab.engine.recipe import Progress, at, begin_training
+from trainlab.engine.base.processes import Group
+from trainlab.engine.contract.recipe import Progress, at, begin_training
+from trainlab.engine.data.loading import to_device
+from trainlab.engine.session.fit import trial_job
+from trainlab.engine.train.phases import phases_of
 
 # The networks are the papers'. The data is embedded, and frozen parts that need a download are stood in for.
 PAPERS = {
@@ -28,14 +30,14 @@ PAPERS = {
 def plain_step(setup: tl.Experiment, size: int, steps: int) -> float:
     recipe, clock = setup.recipe.to(DEVICE), Clock(steps, warm=3)
     begin_training(recipe)
-    phases, loader = phases_of(recipe, 1e-6).values(), Loader(setup.train, recipe.collate, 0)
+    phases, job = phases_of(recipe, 1e-6).values(), trial_job(recipe, setup.train, steps=clock.total, batch_size=size)
     owned = [
         [p for group in phase.optimizer.param_groups for p in group["params"] if p.requires_grad] for phase in phases
     ]
     optimizers = [torch.optim.AdamW(parameters, 1e-6) for parameters in owned]
-    for step in range(1, clock.total + 1):
-        batch = to_device(loader[Part("train", step, 0, indices_of(setup.train, 0, step, size))], DEVICE)
-        with at(Progress(step, clock.total, 0, size)):
+    for loaded in job.batches(1, Group(DEVICE)):
+        batch = to_device(loaded.microbatches[0].data, DEVICE)
+        with at(Progress(loaded.step, clock.total, 0, size)):
             for phase, parameters, optimizer in zip(phases, owned, optimizers, strict=True):
                 (loss := (phase.loss or recipe.loss)(batch).value).backward(inputs=parameters)
                 optimizer.step()

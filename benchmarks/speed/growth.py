@@ -15,7 +15,7 @@ import torch
 from timing import peak_memory, quiet, seconds, show
 
 import trainlab as tl
-from trainlab.engine.previews import save_previews
+from trainlab.engine.contract.previews import save_previews
 from trainlab.lab.dashboard import Dashboard
 from trainlab.recipes.portrait.synthetic import drawn_face
 from trainlab.recipes.speech.manifests import Manifest

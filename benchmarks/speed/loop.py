@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 import trainlab as tl
-from trainlab.engine.supervisor import reserve_port
+from trainlab.engine.launch.supervisor import reserve_port
 
 HERE = Path(__file__).parent
 ITEMS = [{"x": torch.randn(64), "y": torch.randn(1)} for _ in range(4096)]
@@ -42,7 +42,7 @@ def with_trainlab(model: Small, steps: int, out: str, **more: Any) -> None:
 
 def by_hand(model: Small, steps: int, out: str, accelerator: Any = None) -> None:
     loader = DataLoader(ITEMS, 32, shuffle=True, drop_last=True)
-    net, optimizer = model.to(DEVICE), torch.optim.AdamW(model.parameters())
+    net, optimizer = model.to(DEVICE), torch.optim.AdamW(model.parameters(), fused=True)
     if accelerator:
         net, optimizer, loader = accelerator.prepare(net, optimizer, loader)
     for _ in range(steps // len(loader) + 1):
@@ -80,7 +80,7 @@ def with_lightning(model: Small, steps: int, out: str) -> None:
             return loss
 
         def configure_optimizers(self) -> torch.optim.Optimizer:
-            return torch.optim.AdamW(self.parameters())
+            return torch.optim.AdamW(self.parameters(), fused=True)
 
     options = dict(devices=1, gradient_clip_val=1.0, default_root_dir=out, enable_checkpointing=False)
     lightning.Trainer(max_steps=steps, **options).fit(Wrapped(), DataLoader(ITEMS, 32, shuffle=True))

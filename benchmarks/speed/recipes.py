@@ -33,11 +33,12 @@ from timing import (
 from torch import Tensor
 
 import trainlab as tl
-from trainlab.engine.data import Loader, Part, indices_of, to_device
-from trainlab.engine.phases import phases_of
-from trainlab.engine.processes import Group
-from trainlab.engine.recipe import Progress, at, begin_training
-from trainlab.engine.seeds import seed_all
+from trainlab.engine.base.processes import Group
+from trainlab.engine.base.seeds import seed_all
+from trainlab.engine.contract.recipe import Progress, at, begin_training
+from trainlab.engine.data.loading import to_device
+from trainlab.engine.session.fit import trial_job
+from trainlab.engine.train.phases import phases_of
 
 DEMOS = {
     "segmentation": ("segmentation", {}),
@@ -60,8 +61,8 @@ def demo(name: str, **changes: Any) -> tl.Experiment:
 def bare_steps(setup: tl.Experiment, count: int) -> Iterator[None]:
     """Forward, backward, clipping and update on a copy, with the batches and the noise that `fit` would have."""
     recipe, size = tl.private_copy(setup.recipe).to(DEVICE), setup.settings["batch_size"]
-    parts = [Part("train", n, 0, indices_of(setup.train, 0, n, size)) for n in range(1, count + 1)]
-    batches = [to_device(batch, DEVICE) for batch in Loader(setup.train, recipe.collate, 0).batches(parts)]
+    loaded = trial_job(recipe, setup.train, steps=count, batch_size=size).batches(1, Group(DEVICE))
+    batches = [to_device(batch.microbatches[0].data, DEVICE) for batch in loaded]
     begin_training(recipe)
     phases = phases_of(recipe, 1e-5).values()
     yield  # all is ready

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RANDOM', 'RandomFeatures', 'Pretrained', 'vision_model', 'first_available']
 
-# %% ../../nbs/blocks/08_vision.ipynb #535d83b4
+# %% ../../nbs/blocks/08_vision.ipynb #c6ad8986
 import inspect
 import json
 from collections.abc import Callable
@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .pretrained import from_pretrained, model_file, model_source
-from ..engine.seeds import borrowed_generators
+from ..engine.base.seeds import borrowed_generators
 
 RANDOM = "random"
 

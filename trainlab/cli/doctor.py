@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['extras', 'doctor']
 
-# %% ../../nbs/cli/05_doctor.ipynb #3868d946
+# %% ../../nbs/cli/05_doctor.ipynb #4477cde6
 import json
 import platform
 import re
@@ -17,7 +17,7 @@ from typing import Any
 
 from .. import __version__
 from .options import Parser
-from ..engine.extras import install_command
+from ..engine.base.extras import install_command
 
 _TRIAL = """
 import json, os, tempfile, torch, trainlab as tl

@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['starters', 'write_starter', 'new']
 
-# %% ../../nbs/cli/04_starters.ipynb #55129b8a
+# %% ../../nbs/cli/04_starters.ipynb #f1968497
 from pathlib import Path
 from typing import Any
 
 import trainlab
 from .options import Parser, options_of
-from ..engine.config import nearest
+from ..engine.base.config import nearest
 
 # %% ../../nbs/cli/04_starters.ipynb #8317a8a4
 def starters() -> dict[str, Path]:

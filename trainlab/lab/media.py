@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['as_text', 'table_html', 'picture_html', 'previews_html', 'preview_outputs']
 
-# %% ../../nbs/lab/02_media.ipynb #ef0c4150
+# %% ../../nbs/lab/02_media.ipynb #e478801d
 import base64
 import html
 import json
@@ -14,7 +14,7 @@ from collections.abc import Sequence
 import PIL.Image
 from IPython.display import HTML, Audio, DisplayObject, Image
 
-from ..engine.previews import COLOURS, SavedPreview
+from ..engine.contract.previews import COLOURS, SavedPreview
 
 _TYPES = {".png": "image/png", ".gif": "image/gif", ".wav": "audio/wav"}
 

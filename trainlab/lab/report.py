@@ -5,15 +5,14 @@
 # %% auto #0
 __all__ = ['report_html', 'report']
 
-# %% ../../nbs/lab/07_report.ipynb #f63722ca
+# %% ../../nbs/lab/07_report.ipynb #31d54c52
 import html
 from pathlib import Path
 
 import numpy as np
 
-from ..engine.run import Run
-from ..engine.settings import whole_number
-from .compare import settings_of
+from ..engine.base.config import whole_number
+from ..engine.store.reader import RunReader, settings_of
 from .console import headline
 from .curves import curves_of
 from .media import as_text, picture_html, previews_html, table_html
@@ -25,8 +24,8 @@ _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8"><meta name="view
 max-width:940px;margin:2em auto;padding:0 1em}
 h2{font-size:1.15em;margin:1.8em 0 .5em;border-bottom:1px solid #8884}h3{font-size:1em;opacity:.7}</style>"""
 
-# %% ../../nbs/lab/07_report.ipynb #d9165d67
-def report_html(run: Run, previews: int = 4) -> str:
+# %% ../../nbs/lab/07_report.ipynb #382618d8
+def report_html(run: RunReader, previews: int = 4) -> str:
     """`previews` is how many steps' previews to include, from the last back to the first."""
     record, steps = run.directory.record(), run.preview_steps
     shown = sorted({steps[round(n)] for n in np.linspace(len(steps) - 1, 0, previews)} if steps else (), reverse=True)
@@ -49,7 +48,7 @@ def report_html(run: Run, previews: int = 4) -> str:
     return f"{_HEAD}{title}{body}</html>\n"
 
 
-def report(run: Run, out: Path | None = None, previews: int = 4) -> dict[str, str]:
+def report(run: RunReader, out: Path | None = None, previews: int = 4) -> dict[str, str]:
     """Write one self-contained HTML file about a run.
 
     out: the file, or a folder for it; by default report.html in the run's folder

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['WandB', 'TensorBoard', 'copy_run', 'main']
 
-# %% ../../nbs/lab/08_trackers.ipynb #30a2fa73
+# %% ../../nbs/lab/08_trackers.ipynb #98d2dea1
 import fcntl
 import json
 import os
@@ -22,14 +22,13 @@ from typing import Any
 import numpy as np
 import PIL.Image
 
-from ..engine.directory import read_json, write_json
-from ..engine.previews import SavedPreview
-from ..engine.run import Run
-from .compare import settings_of
+from ..engine.base.files import read_json, write_json
+from ..engine.contract.previews import SavedPreview
+from ..engine.store.reader import RunReader, settings_of
 
-# %% ../../nbs/lab/08_trackers.ipynb #51f94883
+# %% ../../nbs/lab/08_trackers.ipynb #4dd89fa4
 class WandB:
-    def __init__(self, run: Run, folder: Path, identifier: str) -> None:
+    def __init__(self, run: RunReader, folder: Path, identifier: str) -> None:
         import wandb
 
         self.wandb, project = wandb, os.environ.get("WANDB_PROJECT", "trainlab")
@@ -74,9 +73,9 @@ class WandB:
 def _plain(name: str) -> str:
     return re.sub(r"[^\w -]", "_", name)  # W&B makes file names of these
 
-# %% ../../nbs/lab/08_trackers.ipynb #2934ffc4
+# %% ../../nbs/lab/08_trackers.ipynb #f4aa67b9
 class TensorBoard:
-    def __init__(self, run: Run, folder: Path, identifier: str) -> None:
+    def __init__(self, run: RunReader, folder: Path, identifier: str) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         self.writer: Any = SummaryWriter(folder, flush_secs=5)
@@ -128,7 +127,7 @@ class TensorBoard:
     def close(self, failed: bool) -> None:
         self.writer.close()
 
-# %% ../../nbs/lab/08_trackers.ipynb #a0a06cfb
+# %% ../../nbs/lab/08_trackers.ipynb #405d9cf7
 def _new_lines(path: Path, cursor: dict[str, Any]) -> Iterator[dict[str, Any]]:
     if not path.exists():
         return
@@ -144,7 +143,7 @@ def _new_lines(path: Path, cursor: dict[str, Any]) -> Iterator[dict[str, Any]]:
             cursor[path.name] = cursor.get(path.name, 0) + len(line)
 
 
-def _copy_new(run: Run, tracker: Any, extras: list[str], cursor: dict[str, Any]) -> None:
+def _copy_new(run: RunReader, tracker: Any, extras: list[str], cursor: dict[str, Any]) -> None:
     for row in _new_lines(run.directory.metrics_file, cursor):
         step = row.pop("step")
         if "event" in row:
@@ -165,8 +164,8 @@ def _copy_new(run: Run, tracker: Any, extras: list[str], cursor: dict[str, Any])
             cursor["checkpoints"] = step
 
 
-def copy_run(run: Run, spec: str, follow: bool) -> None:
-    """Bring a tracker up to date; with `follow`, keep it so until the run ends. One copier works at a time."""
+def copy_run(run: RunReader, spec: str, follow: bool) -> None:
+    """Bring a tracker up to date; with `follow`, keep it so until the run ends. One process does this at a time."""
     name, *extras = spec.split("+")
     folder, state = run.directory.trackers / name, run.directory.trackers / f"{name}.json"
     folder.mkdir(parents=True, exist_ok=True)
@@ -193,4 +192,4 @@ def copy_run(run: Run, spec: str, follow: bool) -> None:
 
 def main() -> None:
     path, spec, follow = sys.argv[1:]
-    copy_run(Run(path), spec, follow == "follow")
+    copy_run(RunReader(path), spec, follow == "follow")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FITTED', 'PatchPca', 'KlAutoencoder']
 
-# %% ../../../nbs/recipes/image/03_autoencoders.ipynb #53573882
+# %% ../../../nbs/recipes/image/03_autoencoders.ipynb #e6eafcec
 from typing import Self
 
 import torch
@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...blocks.pretrained import from_pretrained
-from ...engine.seeds import borrowed_generators
+from ...engine.base.seeds import borrowed_generators
 
 FITTED = "fitted"
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Batch', 'FlowInOne']
 
-# %% ../../../nbs/recipes/image/11_recipe.ipynb #31f1a753
+# %% ../../../nbs/recipes/image/11_recipe.ipynb #a984c0fd
 import dataclasses
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -19,10 +19,10 @@ from torch import Tensor, nn
 
 from ...blocks.flow import Velocity, flow_path, guided, solve
 from ...blocks.layers import too_big_for_previews
-from ...engine.data import to_device
-from ...engine.extras import need
-from ...engine.previews import Image, Preview
-from ...engine.recipe import Loss, Recipe, batch_noise
+from ...engine.base.extras import need
+from ...engine.contract.previews import Image, Preview
+from ...engine.contract.recipe import Loss, Recipe, batch_noise
+from ...engine.data.loading import to_device
 from .config import Config
 from .encoder import Encoder, Tower
 from .frozen import Frozen, pixels_of, saved_autoencoder

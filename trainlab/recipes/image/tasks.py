@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DIGITS', 'COLOURS', 'SIDE', 'digits', 'crop', 'canvas', 'task_samples']
 
-# %% ../../../nbs/recipes/image/05_tasks.ipynb #13a3c3c2
+# %% ../../../nbs/recipes/image/05_tasks.ipynb #2849aa8d
 import json
 from collections.abc import Iterator
 from functools import cache
@@ -15,7 +15,7 @@ import numpy as np
 import PIL.Image
 
 from ...blocks.pictures import as_bytes
-from ...engine.extras import need
+from ...engine.base.extras import need
 from .drawing import draw_instruction
 
 DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Portrait']
 
-# %% ../../../nbs/recipes/portrait/14_recipe.ipynb #82de1d96
+# %% ../../../nbs/recipes/portrait/14_recipe.ipynb #0a4d1cf4
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -15,9 +15,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...blocks.vision import vision_model
-from ...engine.inner import inner_steps, private_copy, rate_groups, reptile
-from ...engine.previews import Preview
-from ...engine.recipe import Loss, Phase, Recipe, progress
+from ...engine.contract.inner import inner_steps, private_copy, rate_groups, reptile
+from ...engine.contract.previews import Preview
+from ...engine.contract.recipe import Loss, Phase, Recipe, progress
 from .config import Config
 from .generator import Batch, Generator
 from .helpers import STORED, Projection, perceptual_network, pooled

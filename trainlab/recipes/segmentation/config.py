@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['SYNTHETIC_STEPS', 'PRESETS', 'Config']
 
-# %% ../../../nbs/recipes/segmentation/11_config.ipynb #6f887657
+# %% ../../../nbs/recipes/segmentation/11_config.ipynb #435d77ae
+import random
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from ...engine.config import check_fields
-from ...engine.settings import real_number, whole_number
+from ...engine.base.config import Count, Counts, NonNegative, Share, Whole, at_least, check_fields
 from .diffusion import Diffusion
+from .sampling import ddim, ddpm
 
 # %% ../../../nbs/recipes/segmentation/11_config.ipynb #c05c23e0
 @dataclass
@@ -55,27 +56,27 @@ class Config:
     valid_samples: samples per image for ged and hm_iou at each validation; 0 skips them
     """
 
-    image_size: int = 128
-    channels: int | None = 4
+    image_size: Count = 128
+    channels: Count | None = 4
     strategy: Literal["random", "all_annotations", "consensus"] = "random"
     augment: bool = False
     uneven_readers: bool = False
     standardize: bool = False
 
-    width: int = 128
-    multipliers: tuple[int, ...] = ()
-    blocks: int = 2
-    attention: tuple[int, ...] = (16,)
-    heads: int = 1
-    norm_groups: int = 32
+    width: Count = 128
+    multipliers: Counts = ()
+    blocks: Count = 2
+    attention: Counts = (16,)
+    heads: Count = 1
+    norm_groups: Count = 32
     scale_shift: bool = False
     resample_in_blocks: bool = False
-    dropout: float = 0.0
-    classes: int = 0
-    patch: int = 1
+    dropout: Share = 0.0
+    classes: Whole = 0
+    patch: Count = 1
     checkpointing: bool = False
 
-    timesteps: int = 1000
+    timesteps: Annotated[int, at_least(2)] = 1000
     noise_schedule: Literal["linear", "cosine"] = "linear"
     target: Literal["noise", "mask"] = "noise"
     learn_sigma: bool = True
@@ -83,30 +84,20 @@ class Config:
     rescale_timesteps: bool = False
     timestep_sampler: Literal["uniform", "loss-second-moment"] = "uniform"
 
-    kl_weight: float = 0.001
+    kl_weight: NonNegative = 0.001
     train_latents: bool = True
     prior_input: Literal["output", "mask"] = "output"
-    latent_widths: tuple[int, ...] = (32, 64, 128, 192)
-    latent_dim: int = 6
+    latent_widths: Counts = (32, 64, 128, 192)
+    latent_dim: Count = 6
 
     sampler: Literal["ddpm", "ddim"] = "ddpm"
     respacing: str = ""
     eta: float = 0.0
-    ensemble: int = 5
-    valid_samples: int = 0
+    ensemble: Count = 5
+    valid_samples: Whole = 0
 
     def __post_init__(self) -> None:
         check_fields(self)
-        for name in ("image_size", "width", "blocks", "heads", "norm_groups", "patch", "latent_dim", "ensemble"):
-            whole_number(name, getattr(self, name), 1)
-        for name, least in (("classes", 0), ("valid_samples", 0), ("timesteps", 2)):
-            whole_number(name, getattr(self, name), least)
-        for name in ("multipliers", "attention", "latent_widths"):
-            for value in getattr(self, name):
-                whole_number(name, value, 1)
-        whole_number("channels", 1 if self.channels is None else self.channels, 1)
-        real_number("dropout", self.dropout, 0, 1, allow_low=True)
-        real_number("kl_weight", self.kl_weight, allow_low=True)
         if not 0 <= self.eta <= 1:
             raise ValueError(f"eta={self.eta} is not usable. Give a number from 0 to 1.")
         if self.width % 2 or self.width % self.norm_groups or self.width % self.heads:

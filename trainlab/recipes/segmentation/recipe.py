@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SHEET_CAPTION', 'sheet', 'Segmentation']
 
-# %% ../../../nbs/recipes/segmentation/12_recipe.ipynb #4f644bd3
+# %% ../../../nbs/recipes/segmentation/12_recipe.ipynb #b3c49980
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from ...blocks.layers import too_big_for_previews
-from ...engine.previews import Image, Preview
-from ...engine.recipe import Loss, Recipe
+from ...engine.contract.previews import Image, Preview
+from ...engine.contract.recipe import Loss, Recipe
 from .config import Config
 from .diffusion import Diffusion
 from .latents import GaussianEncoder

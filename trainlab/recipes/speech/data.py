@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Notes', 'Clips', 'open_clips', 'Examples', 'random_part']
 
-# %% ../../../nbs/recipes/speech/11_data.ipynb #cff1c07c
+# %% ../../../nbs/recipes/speech/11_data.ipynb #0bed2634
 import hashlib
 import json
 from dataclasses import fields
@@ -19,7 +19,7 @@ from torch import Tensor
 from ...blocks.arrays import Ragged
 from ...blocks.files import Location
 from ...blocks.prepared import Prepared, cache_entry, open_prepared, read_prepared
-from ...engine.weights import load_state
+from ...engine.store.weights import load_state
 from .config import Config, Reading
 from .mels import TOKEN_RATE
 from .preparing import SPLITS, Preparation

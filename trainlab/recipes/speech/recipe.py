@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SIGMA', 'flow_error', 'Speech']
 
-# %% ../../../nbs/recipes/speech/12_recipe.ipynb #ba22577c
+# %% ../../../nbs/recipes/speech/12_recipe.ipynb #87ddbfe3
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -17,9 +17,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ...blocks.flow import Velocity, flow_path, guided, solve
 from ...blocks.layers import too_big_for_previews
-from ...engine.data import to_device
-from ...engine.previews import Audio, Mel, Preview
-from ...engine.recipe import Loss, Recipe
+from ...engine.contract.previews import Audio, Mel, Preview
+from ...engine.contract.recipe import Loss, Recipe
+from ...engine.data.loading import to_device
 from .config import Config
 from .layers import mask_of
 from .network import S2A
