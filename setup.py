@@ -28,7 +28,7 @@ class WithStarters(build_py):
 
 setup(
     cmdclass={"build_py": WithStarters},
-    package_data={"trainlab": ["py.typed"]},
+    package_data={"trainlab": ["py.typed", "presets-*.json"]},
     description=settings["description"],
     long_description=(here / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",

@@ -43,7 +43,8 @@ def public():
     for name in (name for name in dir(tl) if name[0] != "_"):
         thing = getattr(tl, name)
         found[f"tl.{name}"] = [] if name == "RunFailed" else arguments_of(thing)
-        for member, value in vars(thing).items() if isinstance(thing, type) else ():
+        ours = [base for base in getattr(thing, "__mro__", ()) if base.__module__.startswith("trainlab.")]
+        for member, value in (item for base in ours for item in vars(base).items()):
             if member[0] != "_" and (isinstance(value, property) or inspect.isroutine(value)):
                 found[f"tl.{name}.{member}"] = (
                     [] if isinstance(value, property) else arguments_of(getattr(thing, member))

@@ -8,15 +8,15 @@ __all__ = ['Split', 'Problem', 'Items', 'seeded', 'with_given', 'OpenedRun', 're
 
 # %% ../../nbs/blocks/05_commands.ipynb #c6569f96
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
-from itertools import chain
+from itertools import chain, count
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import numpy as np
 
-from .files import absolute
+from .files import Location, absolute
 from ..engine.base.config import C, whole_number
 from ..engine.base.files import read_json
 from ..engine.base.processes import default_device

@@ -24,6 +24,7 @@ from ..engine.session.experiment import Experiment, Stages
 from ..engine.session.fit import fit
 from ..engine.session.rebuild import builtin_of
 from ..engine.session.run import Run
+from ..engine.store.directory import RunDirectory, step_folders
 
 # %% ../../nbs/cli/02_verbs.ipynb #dcb69fd8
 def builtin(name: str, part: str = "commands") -> ModuleType:
@@ -82,6 +83,14 @@ def _read(prog: str, about: Any, words: list[str], groups: dict[str, dict[str, O
     return given
 
 # %% ../../nbs/cli/02_verbs.ipynb #d5e8c66d
+def _record_to_resume(out: RunDirectory) -> dict[str, Any] | None:
+    """The record of the run in `out`, or of an earlier stage of it, if that has a checkpoint."""
+    for directory in [out, *map(RunDirectory, sorted(out.path.glob("stages/*")))]:
+        if directory.record_file.is_file() and step_folders(directory.checkpoints):
+            return directory.record()
+    return None
+
+
 def train(target: str, words: list[str]) -> dict[str, Any]:
     commands = None if ":" in target else builtin(target)
     make = commands.experiment if commands else users_function(target)
@@ -90,9 +99,12 @@ def train(target: str, words: list[str]) -> dict[str, Any]:
     training["out"].required = False
     given = _read(f"trainlab train {target}", make, words, {"training": training, "recipe": own, "config": config})
 
+    out = given.get("out", Path("runs", target.rpartition(":")[2].lower()))
+    if commands and not given.get("overwrite") and (record := _record_to_resume(RunDirectory(out))):
+        given["preset"] = builtin(target, "config").presets.for_resuming(given.get("preset", "demo"), record)
     seed_all(given.get("seed", 0), "initial weights")
     experiment = _as_experiment(make(**{k: v for k, v in given.items() if k in own or k in config}), target)
-    experiment.settings.setdefault("out", Path("runs", target.rpartition(":")[2].lower()))
+    experiment.settings.setdefault("out", out)
     try:
         run = experiment.fit(**{name: value for name, value in given.items() if name in training})
     except Terminated as ending:

@@ -4,15 +4,14 @@
 
 # %% auto #0
 __all__ = ['C', 'Count', 'Counts', 'Whole', 'Positive', 'NonNegative', 'Share', 'alternatives', 'convert', 'whole_number',
-           'real_number', 'at_least', 'between', 'check_fields', 'nearest', 'from_preset']
+           'real_number', 'at_least', 'between', 'check_fields', 'nearest']
 
 # %% ../../../nbs/engine/base/01_config.ipynb #c6fe2fff
 import difflib
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import fields
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import product
 from numbers import Integral, Real
@@ -134,16 +133,3 @@ def nearest(word: str, known: Iterable[str]) -> str:
     known = list(known)
     close = difflib.get_close_matches(word.lower(), known, n=1)
     return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(known)}."
-
-
-def from_preset(
-    cls: type[C], presets: Mapping[str, tuple[dict[str, Any], dict[str, Any]]], name: str, changes: Mapping[str, Any]
-) -> tuple[C, dict[str, Any]]:
-    """A preset's config with `changes` laid over it, and its arguments for `fit`."""
-    if name not in presets:
-        raise ValueError(f"preset={name!r} is unknown. {nearest(name, presets)}")
-    known = [field.name for field in fields(cls)]  # type: ignore[arg-type]
-    for key in changes.keys() - set(known):
-        raise ValueError(f"{key} is not a field of the recipe's config. {nearest(key, known)}")
-    config, settings = presets[name]
-    return cls(**{**config, **changes}), dict(settings)

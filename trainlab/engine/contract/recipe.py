@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import default_collate
 
+from ..base.presets import Preset
 from ..base.processes import Group
 from ..base.seeds import derive_seed
 from .previews import Preview
@@ -83,6 +84,7 @@ class Recipe(nn.Module):
 
     gathers = False  # set it if the loss calls `gather`
     shapes_vary = False  # set it if batches differ in shape, and `compile` builds for all shapes at once
+    preset: Preset  # of a built-in recipe only, whose `experiment` sets it
 
     def loss(self, batch: Any) -> Tensor | Loss:
         """A scalar mean over the batch's examples, or a `Loss`."""

@@ -19,8 +19,10 @@ from weakref import WeakKeyDictionary
 
 from ... import __version__
 from ..base.files import read_json, remove_folder, whole_folder, write_json
+from ..base.presets import Preset
 from ..contract.recipe import Recipe, overrides
 from ..contract.settings import settings_at
+from .rebuild import builtin_of
 from ..store.checkpoints import Checkpoints
 from ..store.directory import FORMAT, step_folders
 from ..store.export import WEIGHTS
@@ -78,7 +80,28 @@ def _refusal(job: Job, changes: list[Change]) -> ValueError:
         "  another out          keeps that run and starts a new one (--out)\n"
         "  overwrite=True       deletes that run and starts again (--overwrite)\n"
         "  allow_changes=True   carries on from its checkpoint and records the change (--allow-changes)"
+        + _preset_advice(job, changes)
     )
+
+
+def _preset_advice(job: Job, changes: list[Change]) -> str:
+    """The name of the run's own preset, if this call used another one and that explains any of the `changes`."""
+    run = RunReader(job.directory.path)
+    builtin, own = builtin_of(run), run.preset
+    if builtin is None or own is None or own == _preset_of(job) or type(job.recipe).__name__ != builtin.class_name:
+        return ""
+    if not own.agreements(run.directory.record()) & {change.what for change in changes}:
+        return ""
+    if name := builtin.module("config").presets.name_of(own):
+        return f'\n  preset="{name}"   has the values that the run began with (--preset {name})'
+    return (
+        f'\n  preset=tl.Run(out).preset   has the values that "{own.name}" had when the run began (--preset {own.name})'
+    )
+
+
+def _preset_of(job: Job) -> Preset | None:
+    """The preset that a built-in recipe's `experiment` has left on the recipe."""
+    return preset if isinstance(preset := getattr(job.recipe, "preset", None), Preset) else None
 
 
 def _start_afresh(job: Job, plan: Plan, overwrite: bool) -> None:
@@ -180,6 +203,14 @@ def _warn(job: Job, text: str) -> None:
     warnings.warn(text, stacklevel=1)
 
 
+def _recorded_preset(job: Job, plan: Plan, earlier: dict[str, Any]) -> dict[str, Any]:
+    """A run keeps its preset, so that its first command goes on working, until a change comes with another."""
+    used, is_changed = _preset_of(job), any(change.what not in ("steps", "micro_batch") for change in plan.changes)
+    if not earlier or (used and is_changed):
+        return {"preset": asdict(used) if used else None}
+    return {"preset": earlier["preset"]} if "preset" in earlier else {}
+
+
 def _new_record(job: Job, plan: Plan) -> dict[str, Any]:
     earlier, cls = job.directory.record() if job.start else {}, type(job.recipe)
     changes = [c for c in earlier.get("changes", []) if c["what"] != "micro_batch" or c["step"] <= job.start]
@@ -200,6 +231,7 @@ def _new_record(job: Job, plan: Plan) -> dict[str, Any]:
         "versions": {"trainlab": __version__, "python": platform.python_version()}
         | {name: version(name) for name in ("torch", "accelerate")},
         "git_commit": _git_commit(),
+        **_recorded_preset(job, plan, earlier),
     }
 
 

@@ -36,8 +36,8 @@ def rebuild(
                 f"{run.path} was trained with your own code or data, which a run does not hold. "
                 f"Pass them: recipe={record['recipe']['class']}(...), train=..., valid=..."
             )
-        experiment = builtin.module("commands").experiment
-        known = experiment(record["data"], init_from=run.path, **record["recipe"]["config"] | config)
+        experiment, preset = builtin.module("commands").experiment, run.preset or "demo"
+        known = experiment(record["data"], preset, init_from=run.path, **record["recipe"]["config"] | config)
     known = known or Setup(recipe, train, valid)
     schedule = known.settings.get("schedule")
     return Setup(

@@ -12,6 +12,8 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from ...builtin import find_builtin
+from ..base.presets import Preset
 from ..contract.previews import SavedPreview, read_previews
 from ..contract.recipe import Recipe
 from .checkpoints import Checkpoints, DamagedCheckpoint
@@ -75,6 +77,13 @@ class RunRecords:
     @property
     def settings(self) -> dict[str, Any]:
         return self.directory.record()["settings"]
+
+    @property
+    def preset(self) -> Preset | None:
+        """A built-in recipe's preset as it was when this run began, which its `experiment` takes as `preset`."""
+        record = self.directory.record()
+        builtin = find_builtin(record["recipe"]["module"], record["recipe"]["class"])
+        return builtin.module("config").presets.of_run(record) if builtin else None
 
     @property
     def changes(self) -> list[dict[str, Any]]:

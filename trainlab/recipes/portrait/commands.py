@@ -19,6 +19,7 @@ from ...blocks.files import Location, absolute, existing
 from ...blocks.prepared import is_prepared, read_prepared, write_prepared
 from ...blocks.pretrained import model_source
 from ...engine.base.config import real_number, whole_number
+from ...engine.base.presets import Preset
 from ...engine.session.experiment import Experiment, Stages
 from ...engine.session.run import Run
 from . import faces, video
@@ -32,7 +33,9 @@ from .scoring import adaptation_curves, query_pairs, score
 from .stages import one_of, people_to_train_on, stage_of, topology_at, usable_people
 
 # %% ../../../nbs/recipes/portrait/19_commands.ipynb #42ecd6f1
-def check(data: Location | None = None, preset: str = "demo", topology: Location | None = None) -> dict[str, Any]:
+def check(
+    data: Location | None = None, preset: str | Preset = "demo", topology: Location | None = None
+) -> dict[str, Any]:
     """Read all the frames, and report what was found and what cannot be used.
 
     data: an NPZ file, or folders of PERSON/imgs/ and PERSON/ldmks/; by default, synthetic faces
@@ -64,7 +67,11 @@ def prepare(out: Location, data: Location, image_size: int = 256) -> dict[str, A
 
 # %% ../../../nbs/recipes/portrait/19_commands.ipynb #e34233a4
 def experiment(
-    data: Location | None = None, preset: str = "demo", seed: int = 0, init_from: Location | None = None, **changes: Any
+    data: Location | None = None,
+    preset: str | Preset = "demo",
+    seed: int = 0,
+    init_from: Location | None = None,
+    **changes: Any,
 ) -> Experiment | Stages:
     """One stage's recipe, data and settings, or all three stages. `changes` are fields of `Config`.
 

@@ -14,10 +14,11 @@ from ...blocks.commands import require_split, seeded, tolerate
 from ...blocks.files import Location, existing
 from ...blocks.vision import first_available, vision_model
 from ...engine.base.config import nearest
+from ...engine.base.presets import Preset
 from ...engine.session.experiment import Experiment
 from ...engine.session.run import Run
 from ...engine.store.weights import load_state
-from .config import Config, preset_for
+from .config import Config, preset_for, presets
 from .data import Drawn, Fixed, Gallery, ordered_pairs, support_and_query
 from .helpers import STORED, perceptual_network
 from .identities import gallery_for, raw_identities
@@ -69,7 +70,12 @@ def _fresh(config: Config, topology: Topology, people: list[Person], seed: int) 
 
 
 def stage_of(
-    data: Location | None, preset: str, seed: int, person: str | None, changes: dict[str, Any], before: Run | None
+    data: Location | None,
+    preset: str | Preset,
+    seed: int,
+    person: str | None,
+    changes: dict[str, Any],
+    before: Run | None,
 ) -> Experiment:
     described = before.directory.record()["recipe"] if before else {}
     if before and described["class"] != "Portrait":
@@ -110,4 +116,5 @@ def stage_of(
         valid = ordered_pairs(gallery_for(recipe, collection.split("val")), 64)
     train.source, train.fingerprint = collection.source, collection.fingerprint(people)
     settings |= {"seed": seed, "init_from": before and before.path} | ({"monitor": "valid/l1"} if valid else {})
+    recipe.preset = presets.find(preset)
     return Experiment(recipe, train, valid or None, settings)

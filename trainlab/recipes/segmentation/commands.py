@@ -17,28 +17,33 @@ from torch import Tensor
 
 from ...blocks.commands import OpenedRun, Split, describe_splits, evenly, require_split, seeded, unused_name
 from ...blocks.files import SYNTHETIC, Location, absolute, is_synthetic
-from ...engine.base.config import from_preset, whole_number
+from ...engine.base.config import whole_number
+from ...engine.base.presets import Preset
 from ...engine.contract.previews import to_pixels
 from ...engine.session.experiment import Experiment
 from ...engine.session.run import Run
 from .cases import Case, check_patients_apart
-from .config import PRESETS, SYNTHETIC_STEPS, Config
+from .config import presets
 from .data import Collection, MaskExamples, digest_of, prepare_image, read_collection
 from .layouts import list_cases, walk
 from .recipe import Segmentation, sheet
-from .sampling import Ensemble, ddim, ddpm
+from .sampling import Ensemble
 from .scoring import draw, score
 
 # %% ../../../nbs/recipes/segmentation/14_commands.ipynb #5351f4f0
 def experiment(
-    data: Location | None = None, preset: str = "demo", seed: int = 0, init_from: Location | None = None, **changes: Any
+    data: Location | None = None,
+    preset: str | Preset = "demo",
+    seed: int = 0,
+    init_from: Location | None = None,
+    **changes: Any,
 ) -> Experiment:
     """The recipe, its data and its settings. `changes` are fields of `Config`.
 
     data: a folder or NPZ file in one of the known layouts; by default, synthetic lesions
     preset: demo or paper
     """
-    config, settings = from_preset(Config, PRESETS, preset, changes)
+    config, settings = presets.apply(preset, changes, variant="synthetic" if is_synthetic(data) else None)
     if config.classes:
         raise ValueError("classes needs labels, which no layout has. Use Segmentation(config) with your own data set.")
     collection = read_collection(data, config.uneven_readers)
@@ -61,8 +66,7 @@ def experiment(
     sizes = (config.image_size, config.channels, config.strategy)
     train = MaskExamples(collection, "train", *sizes, augment=config.augment)
     valid = MaskExamples(collection, "val", *sizes, with_readers=True)
-    if is_synthetic(data) and preset == "demo":
-        settings["steps"] = SYNTHETIC_STEPS
+    recipe.preset = presets.find(preset)
     return Experiment(recipe, train, valid if len(valid) else None, settings | {"seed": seed, "init_from": init_from})
 
 
@@ -74,13 +78,13 @@ def _describe(collection: Collection) -> str:
     )
 
 
-def check(data: Location | None = None, preset: str = "demo", uneven_readers: bool = False) -> dict[str, Any]:
+def check(data: Location | None = None, preset: str | Preset = "demo", uneven_readers: bool = False) -> dict[str, Any]:
     """Read all the data, and report what was found and what cannot be used.
 
     data: a folder or NPZ file in one of the known layouts; by default, synthetic lesions
     uneven_readers: accept cases that lack some of the usual readers
     """
-    config = from_preset(Config, PRESETS, preset, {"uneven_readers": uneven_readers})[0]
+    config = presets.apply(preset, {"uneven_readers": uneven_readers})[0]
     collection = read_collection(data, config.uneven_readers)
     check_patients_apart([case for case, _ in collection.items])
     skipped = [{"place": problem.place, "reason": problem.reason} for problem in collection.problems]
@@ -89,9 +93,10 @@ def check(data: Location | None = None, preset: str = "demo", uneven_readers: bo
 # %% ../../../nbs/recipes/segmentation/14_commands.ipynb #15f91213
 def _collection_of(opened: OpenedRun) -> Collection:
     """The data that was named, or else the run's own, provided that it is still the same."""
-    collection = read_collection(opened.source, opened.config.uneven_readers)
+    is_own_synthetic = opened.data is None and opened.source == SYNTHETIC
+    collection = read_collection(None if is_own_synthetic else opened.source, opened.config.uneven_readers)
     collection.require_whole()
-    if opened.data is None and opened.source != SYNTHETIC:
+    if opened.data is None and not is_own_synthetic:
         opened.require_unchanged(digest_of(collection.split("train")))
     return collection
 

@@ -27,9 +27,10 @@ from trainlab.blocks.commands import (
 from ...blocks.files import Location, absolute, read_lines
 from ...blocks.prepared import is_prepared
 from ...engine.base.config import whole_number
+from ...engine.base.presets import Preset
 from ...engine.session.experiment import Experiment
 from ...engine.session.run import Run
-from .config import Config, preset_for
+from .config import Config, preset_for, presets
 from .corpus import Corpus, open_corpus
 from .embedded import BRACKETS
 from .metrics import Judge
@@ -41,16 +42,21 @@ from .tokenizers import Tokenizer, load_tokenizer
 
 # %% ../../../nbs/recipes/text/16_commands.ipynb #0ec4cc43
 def _open(
-    data: Location | None, preset: str, changes: dict[str, Any], tokenizer: Tokenizer | None = None, out: Any = None
+    data: Location | None,
+    preset: str | Preset,
+    changes: dict[str, Any],
+    tokenizer: Tokenizer | None = None,
+    out: Any = None,
 ) -> tuple[Corpus, Config, dict[str, Any]]:
     config, settings = preset_for(preset, changes)
-    corpus = open_corpus(preset if data is None and preset in BRACKETS else data, config, tokenizer, out)
+    name = presets.find(preset).name
+    corpus = open_corpus(name if data is None and name in BRACKETS else data, config, tokenizer, out)
     if tokenizer and corpus.tokenizer.digest != tokenizer.digest:
         raise ValueError(f"{data} was prepared with another tokeniser than the run's. Give the text itself.")
     return corpus, as_prepared(config, corpus.record["reading"], changes, data), settings
 
 
-def check(data: Location | None = None, preset: str = "demo", **changes: Any) -> dict[str, Any]:
+def check(data: Location | None = None, preset: str | Preset = "demo", **changes: Any) -> dict[str, Any]:
     """Read all the text, and report what was found and what cannot be used.
 
     data: a text file, JSON Lines, a folder, a Hugging Face data set, or brackets; by default, Python's reference
@@ -59,7 +65,9 @@ def check(data: Location | None = None, preset: str = "demo", **changes: Any) ->
     return prepared_report(_open(data, preset, changes)[0])
 
 
-def prepare(out: Location, data: Location | None = None, preset: str = "demo", **changes: Any) -> dict[str, Any]:
+def prepare(
+    out: Location, data: Location | None = None, preset: str | Preset = "demo", **changes: Any
+) -> dict[str, Any]:
     """Write the text's tokens to a folder that `--data` takes.
 
     out: a new or empty folder
@@ -71,7 +79,11 @@ def prepare(out: Location, data: Location | None = None, preset: str = "demo", *
 
 
 def experiment(
-    data: Location | None = None, preset: str = "demo", seed: int = 0, init_from: Location | None = None, **changes: Any
+    data: Location | None = None,
+    preset: str | Preset = "demo",
+    seed: int = 0,
+    init_from: Location | None = None,
+    **changes: Any,
 ) -> Experiment:
     """The recipe, its data and its settings. `changes` are fields of `Config`.
 
@@ -92,6 +104,7 @@ def experiment(
         recipe = TextModel(config, corpus.tokenizer)
     recipe.length_counts.copy_(torch.from_numpy(corpus.length_counts("train", config.max_length)))
     valid = corpus.rows("val", config.valid_rows)
+    recipe.preset = presets.find(preset)
     return Experiment(recipe, corpus.rows("train"), valid or None, settings | {"seed": seed, "init_from": init_from})
 
 # %% ../../../nbs/recipes/text/16_commands.ipynb #fdc1ffab

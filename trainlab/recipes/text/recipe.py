@@ -38,7 +38,7 @@ from .transformer import Cache, GapHead, Hidden, Transformer
 
 # %% ../../../nbs/recipes/text/14_recipe.ipynb #b8fc3d2a
 class TextObjective(Recipe):
-    """The networks and the loss of each mode. Batches are dicts of `tokens` (B, S), padded on the right, and their `lengths`."""
+    """The networks and each mode's loss. A batch has `tokens` (B, S), padded on the right, and their `lengths`."""
 
     shapes_vary = True
     length_counts: Tensor
