@@ -27,7 +27,7 @@ def flat(result, prefix=""):
     found = {}
     for name, value in result.items():
         found |= flat(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
-    return {name: value for name, value in found.items() if name != "data"}  # which may be a path
+    return {name: value for name, value in found.items() if name not in ("data", "skipped")}  # a path and a list
 
 
 def improve_presets(recipe, monkeypatch):
@@ -52,8 +52,8 @@ def test_a_run_and_its_export_open_and_score(recipe, expected):
     assert run.history["train/loss"].tolist() == expected["losses"][:STOP]
     torch.testing.assert_close(tl.load("export").state_dict(), run.load().state_dict(), rtol=0, atol=0)
     scores = flat(command(expected["eval"]["command"]))
-    promised = flat(expected["eval"]["result"])
-    assert {name: scores[name] for name in promised} == pytest.approx(promised, rel=1e-3, abs=1e-6)
+    for name, value in flat(expected["eval"]["result"]).items():
+        assert scores[name] == (pytest.approx(value, rel=1e-3, abs=1e-6) if isinstance(value, float) else value), name
 
 
 @every_recipe

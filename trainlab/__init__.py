@@ -6,6 +6,10 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from .engine.contract.callbacks import Callback as Callback
+    from .engine.contract.callbacks import EarlyStopping as EarlyStopping
+    from .engine.contract.callbacks import Plateau as Plateau
+    from .engine.contract.callbacks import Training as Training
     from .engine.contract.inner import inner_steps as inner_steps
     from .engine.contract.inner import private_copy as private_copy
     from .engine.contract.inner import rate_groups as rate_groups
@@ -37,6 +41,7 @@ if TYPE_CHECKING:
     from .lab.compare import runs as runs
 
 _MODULES = {
+    "engine.contract.callbacks": ["Callback", "EarlyStopping", "Plateau", "Training"],
     "engine.contract.inner": ["inner_steps", "private_copy", "rate_groups", "reptile"],
     "engine.contract.previews": ["Audio", "Image", "Mel", "Text", "Video"],
     "engine.contract.recipe": ["Loss", "Phase", "Recipe", "batch_noise", "gather", "progress"],

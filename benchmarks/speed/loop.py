@@ -5,7 +5,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from importlib.util import find_spec
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -40,18 +42,24 @@ def with_trainlab(model: Small, steps: int, out: str, **more: Any) -> None:
     tl.fit(model, ITEMS, out=out, steps=steps, clip=1.0, **more)
 
 
-def by_hand(model: Small, steps: int, out: str, accelerator: Any = None) -> None:
+def plain_steps(model: Small, accelerator: Any = None) -> Iterator[None]:
+    """A loop as one would write it by hand, which pauses after each step."""
     loader = DataLoader(ITEMS, 32, shuffle=True, drop_last=True)
     net, optimizer = model.to(DEVICE), torch.optim.AdamW(model.parameters(), fused=True)
     if accelerator:
         net, optimizer, loader = accelerator.prepare(net, optimizer, loader)
-    for _ in range(steps // len(loader) + 1):
+    while True:
         for batch in loader:
             loss = model.loss(batch if DEVICE.type == "cpu" else {k: v.to(DEVICE) for k, v in batch.items()})
             accelerator.backward(loss) if accelerator else loss.backward()
             (accelerator or nn.utils).clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
+            yield
+
+
+def by_hand(model: Small, steps: int, out: str, accelerator: Any = None) -> None:
+    list(islice(plain_steps(model, accelerator), steps))
 
 
 def with_accelerate(model: Small, steps: int, out: str) -> None:
@@ -93,13 +101,34 @@ def step_of(train: Any, steps: int = 1500, **more: Any) -> float:
     return clock.per_step
 
 
+def beside_a_plain_loop(steps: int = 1500, block: int = 50, **more: Any) -> tuple[float, float]:
+    """Seconds per step of `fit` and of the plain loop, which take turns so that both meet the same machine.
+
+    The schedule is asked once a step, so it is where the plain loop gets its turn.
+    """
+    plain, marks = plain_steps(Small(Clock(0, 0))), list[tuple[float, float]]()
+
+    def schedule(step: int) -> float:
+        if step % block == 1:
+            began = now()
+            list(islice(plain, block))
+            marks.append((began, now()))
+        return 1.0
+
+    with tempfile.TemporaryDirectory() as out, quiet():
+        with_trainlab(Small(Clock(0, 0)), block + steps + 1, out, schedule=schedule, **more)
+    theirs = sum(ended - began for began, ended in marks[1:-1])  # the first block of each is a warm-up
+    return (marks[-1][0] - marks[1][0] - theirs) / steps, theirs / steps
+
+
 def overhead() -> None:
+    ours, plain = zip(*(beside_a_plain_loop() for _ in range(9)), strict=True)
+    show("A small MLP's step / a plain loop's", list(ours), list(plain), "≤ 0.9")
     peers = {"Accelerate": with_accelerate, "Hugging Face Trainer": with_transformers, "Lightning": with_lightning}
     if not find_spec("lightning"):
         skip(peers.popitem()[0], "it is not installed")
-    arms = {"plain": by_hand, "trainlab": with_trainlab} | peers
+    arms = {"plain": by_hand} | peers
     found = interleaved({name: lambda train=train: step_of(train) for name, train in arms.items()}, rounds=5)
-    show("A small MLP's step / a plain loop's", found["trainlab"], found["plain"], "≤ 0.9")
     for name in peers:
         show(f"… {name}'s / a plain loop's", found[name], found["plain"])
 

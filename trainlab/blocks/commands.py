@@ -54,7 +54,7 @@ class OpenedRun:
     def source(self) -> Location:
         """The data to read: what the user named, or else the run's own, by its absolute path or its name."""
         source = self.data or self.run.directory.record()["data"]
-        is_path = not self.data and source and source.startswith("/") and not set("{,") & set(source)
+        is_path = not self.data and str(source).startswith("/") and not set("{,") & set(str(source))
         if source is None or (is_path and not Path(source).exists()):
             where = f"is no longer at {source}" if source else "was your own object"
             raise FileNotFoundError(f"The data that {self.run.path} was trained on {where}. Give it with --data.")

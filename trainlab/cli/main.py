@@ -8,7 +8,6 @@ __all__ = ['USAGE', 'as_json', 'as_lines', 'main']
 # %% ../../nbs/cli/03_main.ipynb #7deb4ab2
 import json
 import os
-import re
 import sys
 import traceback
 from collections.abc import Iterator
@@ -18,7 +17,7 @@ from typing import Any
 from .. import __version__
 from .doctor import doctor
 from .starters import new
-from ..engine.base.config import nearest
+from ..engine.base.config import nearest, printable
 from ..engine.store.directory import FAILED_NOTE, RunFailed
 
 USAGE = """\
@@ -59,11 +58,6 @@ def as_json(result: Any) -> str:
     return json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None), indent=1)
 
 
-def _printable(text: str) -> str:
-    """Text from data or a model must not steer the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
-
-
 def as_lines(result: dict[str, Any], indent: str = "") -> Iterator[str]:
     width = max(map(len, result), default=0)
     for name, value in result.items():
@@ -73,12 +67,12 @@ def as_lines(result: dict[str, Any], indent: str = "") -> Iterator[str]:
         elif isinstance(value, list) and value and isinstance(value[0], dict | str):
             yield f"{indent}{name}"
             for entry in value:
-                yield f"{indent}  " + _printable(
+                yield f"{indent}  " + printable(
                     entry if isinstance(entry, str) else ": ".join(map(str, entry.values()))
                 )
         elif value is not None:
             text = (", ".join(map(str, value)) or "none") if isinstance(value, list) else str(value)
-            yield f"{indent}{name:{width}}  " + (f"{value:.4g}" if isinstance(value, float) else text)
+            yield f"{indent}{name:{width}}  " + (f"{value:.4g}" if isinstance(value, float) else printable(text))
 
 # %% ../../nbs/cli/03_main.ipynb #24b6f998
 def _dispatch(words: list[str]) -> dict[str, Any]:

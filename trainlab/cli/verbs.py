@@ -20,6 +20,7 @@ from .options import Option, Parser, options_of
 from ..engine.base.config import nearest
 from ..engine.base.seeds import seed_all
 from ..engine.base.signals import Terminated
+from ..engine.contract.callbacks import EarlyStopping
 from ..engine.session.experiment import Experiment, Stages
 from ..engine.session.fit import fit
 from ..engine.session.rebuild import builtin_of
@@ -95,8 +96,11 @@ def train(target: str, words: list[str]) -> dict[str, Any]:
     commands = None if ":" in target else builtin(target)
     make = commands.experiment if commands else users_function(target)
     own, config = options_of(make), options_of(builtin(target, "config").Config) if commands else {}
-    training = options_of(fit, without=("recipe", "train", "valid"))
+    training = options_of(fit, without=("recipe", "train", "valid", "callbacks"))
     training["out"].required = False
+    training["patience"] = Option("patience", int | None, "stop after so many validations in a row without a new best")
+    for name in own.keys() & {"patience", "time_limit"}:
+        del training[name]  # a user's function that takes one of these keeps its own meaning for it
     given = _read(f"trainlab train {target}", make, words, {"training": training, "recipe": own, "config": config})
 
     out = given.get("out", Path("runs", target.rpartition(":")[2].lower()))
@@ -105,12 +109,17 @@ def train(target: str, words: list[str]) -> dict[str, Any]:
     seed_all(given.get("seed", 0), "initial weights")
     experiment = _as_experiment(make(**{k: v for k, v in given.items() if k in own or k in config}), target)
     experiment.settings.setdefault("out", out)
+    settings = {name: value for name, value in given.items() if name in training}
+    if (patience := settings.pop("patience", None)) is not None:
+        others = [one for one in experiment.settings.get("callbacks") or () if not isinstance(one, EarlyStopping)]
+        settings["callbacks"] = [*others, EarlyStopping(patience)]
     try:
-        run = experiment.fit(**{name: value for name, value in given.items() if name in training})
-    except Terminated as ending:
-        run = Run(ending.out)
+        run = experiment.fit(**settings)
+    except Terminated as terminated:
+        run = Run(terminated.out)
     previews = [str(preview.path) for preview in run.previews()]
-    return {"out": str(run.path), "status": run.status, "step": run.step, "previews": previews, "metrics": run.latest}
+    ending = {"status": run.status, "reason": run.reason, "step": run.step}
+    return {"out": str(run.path), **ending, "previews": previews, "metrics": run.latest}
 
 
 def check(target: str, words: list[str]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from ..engine.base.config import printable
 from ..engine.store.history import describe_row
 from ..engine.store.reader import RunReader
 
@@ -27,7 +28,7 @@ def headline(run: RunReader) -> str:
     """Where a run stands, in a few words."""
     status, where = run.status, f"step {run.step:,} of {run.settings['steps']:,}"
     if status != "running":
-        return f"{status} at {where}"
+        return f"{status} at {where}" + (f" ({printable(reason)})" if (reason := run.reason) else "")
     progress = run.directory.progress()
     activity = "saving and stopping" if run.directory.stop_file.exists() else progress.get("activity", "starting")
     left = progress.get("seconds_left")

@@ -31,7 +31,7 @@ def panels(columns: Iterable[str], most: int = 6) -> dict[str, dict[str, str]]:
     """Panel title → line label → column."""
     found: dict[str, dict[str, str]] = {}
     for column in columns:
-        label, _, title = column.partition("/")
+        label, _, title = column.partition("/") if "/" in column else ("train", "", column)
         if label == "valid" and title.startswith("ema") and "/" in title:
             average, _, title = title.partition("/")
             label = f"valid, {average.replace('ema', 'average ')}"

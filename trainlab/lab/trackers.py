@@ -148,15 +148,17 @@ def _copy_new(run: RunReader, tracker: Any, extras: list[str], cursor: dict[str,
         step = row.pop("step")
         if "event" in row:
             tracker.restart(step)
-            cursor["previews"] = min(step, cursor.get("previews", 0))
+            if step < cursor.get("previews", 0):
+                cursor["previews"], cursor["previews sent"] = step + 1, 0
         else:
             tracker.scalars(step, {name: float(value) for name, value in row.items()})
     for row in _new_lines(run.directory.gradients_file, cursor):
         tracker.histograms(row["step"], row["histograms"])
-    for step in (step for step in run.preview_steps if step > cursor.get("previews", 0)):
-        for preview in run.previews(step):
+    for step in (step for step in run.preview_steps if step >= cursor.get("previews", 0)):
+        previews = run.previews(step)  # a callback's may have come before the recipe's
+        for preview in previews[cursor.get("previews sent", len(previews)) if step == cursor.get("previews") else 0 :]:
             tracker.preview(step, preview)
-        cursor["previews"] = step
+        cursor["previews"], cursor["previews sent"] = step, len(previews)
     for step in run.checkpoints if "checkpoints" in extras else ():
         if step > cursor.get("checkpoints", 0):
             with suppress(FileNotFoundError):  # pruned meanwhile

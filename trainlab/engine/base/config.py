@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['C', 'Count', 'Counts', 'Whole', 'Positive', 'NonNegative', 'Share', 'alternatives', 'convert', 'whole_number',
-           'real_number', 'at_least', 'between', 'check_fields', 'nearest']
+           'real_number', 'at_least', 'between', 'check_fields', 'printable', 'nearest']
 
 # %% ../../../nbs/engine/base/01_config.ipynb #c6fe2fff
 import difflib
@@ -126,6 +126,11 @@ def check_fields(config: Any) -> None:
         for limit, number in product(limits, value if isinstance(value, tuple) else [value]):
             if number is not None:
                 limit(name, number)
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters spelt out, so that it cannot steer a terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
 
 
 def nearest(word: str, known: Iterable[str]) -> str:

@@ -63,8 +63,13 @@ def remove_folder(folder: Path) -> None:
 
 
 def replace_folder(new: Path, folder: Path) -> None:
-    remove_folder(folder)
+    """The old folder is deleted last, so that its name is vacant only between two renames."""
+    old = folder.with_name(f".{folder.name}.partial")
+    shutil.rmtree(old, ignore_errors=True)
+    if folder.exists():
+        folder.rename(old)
     new.rename(folder)
+    shutil.rmtree(old, ignore_errors=True)
 
 
 @contextmanager

@@ -82,7 +82,7 @@ class Group:
             dist.all_gather_object(values, value, self._process_group(on_cpu=True))
         return values
 
-    def union(self, values: dict[str, Any]) -> dict[str, Any]:
+    def union(self, values: dict[Any, Any]) -> dict[Any, Any]:
         """Every rank's entries, on every rank; the lowest rank's win. It is cheap when nobody has any."""
         if self.size == 1 or not self.sum(len(values))[0]:
             return values

@@ -56,7 +56,8 @@ def _in_full_precision(parameters: list[nn.Parameter]) -> Iterator[None]:
 def inner_steps(phases: Iterable[Phase], batches: Iterable[Any]) -> list[Loss]:
     """One update of each phase, which must name its loss, per batch. Returns the last batch's losses, detached."""
     phases, losses = list(phases), list[Loss]()
-    owned = [[p for group in phase.optimizer.param_groups for p in group["params"]] for phase in phases]
+    groups = [[group for optimizer in phase.optimizers for group in optimizer.param_groups] for phase in phases]
+    owned = [[parameter for group in own for parameter in group["params"]] for own in groups]
     for step, batch in enumerate(batches, start=1):
         losses = []
         with at(Progress(step, step, 0, 1)), _in_full_precision(sum(owned, [])):
@@ -70,8 +71,11 @@ def inner_steps(phases: Iterable[Phase], batches: Iterable[Any]) -> list[Loss]:
                 loss.value.backward(inputs=parameters)
                 if phase.clip is not None:
                     nn.utils.clip_grad_norm_(parameters, phase.clip)
-                phase.optimizer.step()
-                phase.optimizer.zero_grad()
+                for optimizer in phase.optimizers:
+                    optimizer.step()
+                    optimizer.zero_grad()
+                for scheduler in phase.schedulers:
+                    scheduler.step()
                 losses.append(Loss(loss.value.detach(), logs=loss.logs))
     return losses
 

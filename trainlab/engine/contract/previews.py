@@ -10,6 +10,7 @@ __all__ = ['COLOURS', 'to_pixels', 'grid', 'Preview', 'Image', 'Mel', 'Audio', '
 import json
 import math
 import re
+import shutil
 import wave
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
@@ -190,16 +191,21 @@ class SavedPreview:
 
 
 def save_previews(previews: Mapping[str, Preview], folder: Path) -> None:
+    """Write `previews` into `folder`, beside any of other names that are there already."""
     if not isinstance(previews, Mapping) or not all(isinstance(p, Preview) for p in previews.values()):
         raise TypeError(
             "previews() must return a dict of tl.Image, tl.Audio, tl.Mel, tl.Text or tl.Video, "
             f"such as {{'samples': tl.Image(x)}}; it returned {previews!r:.200}."
         )
     with whole_folder(folder, durable=False) as aside:
-        index = []
-        for n, (name, preview) in enumerate(previews.items()):
-            file = f"{n}-{re.sub(r'[^A-Za-z0-9]+', '-', str(name))[:60]}{preview.suffix}"
-            preview.save(aside / file)
+        earlier = read_previews(folder) if (folder / "index.json").exists() else []
+        index: list[dict[str, str]] = []
+        for name, preview in ({one.name: one for one in earlier} | dict(previews)).items():
+            file = f"{len(index)}-{re.sub(r'[^A-Za-z0-9]+', '-', str(name))[:60]}"
+            if isinstance(preview, SavedPreview):
+                shutil.copyfile(preview.path, aside / (file := file + preview.path.suffix))
+            else:
+                preview.save(aside / (file := file + preview.suffix))
             index.append({"name": str(name), "file": file, "caption": preview.caption})
         (aside / "index.json").write_text(json.dumps(index, indent=1))
 

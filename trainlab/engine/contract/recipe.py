@@ -7,7 +7,7 @@ __all__ = ['Loss', 'as_loss', 'Phase', 'collate', 'Recipe', 'overrides', 'Progre
            'batch_noise', 'begin_training', 'evaluating']
 
 # %% ../../../nbs/engine/contract/00_recipe.ipynb #8a3f6067
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import default_collate
 
 from ..base.presets import Preset
@@ -65,10 +66,21 @@ def as_loss(result: Any, examples: int) -> tuple[Loss, float]:
 class Phase:
     """One optimiser's turn in a step. It sees the whole batch and updates before the next phase begins."""
 
-    optimizer: Optimizer
+    optimizer: Optimizer | Sequence[Optimizer]  # several share the phase's backward pass
     loss: Callable[[Any], Tensor | Loss] | None = None  # default: the recipe's `loss`
     clip: float | None = None  # default: the `clip` given to `fit`
     every: int = 1  # takes its turn on steps that are multiples of this
+    scheduler: LRScheduler | Sequence[LRScheduler] | None = None  # stepped once per update, and saved
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return list(self.optimizer) if isinstance(self.optimizer, Sequence) else [self.optimizer]
+
+    @property
+    def schedulers(self) -> list[LRScheduler]:
+        if self.scheduler is None:
+            return []
+        return list(self.scheduler) if isinstance(self.scheduler, Sequence) else [self.scheduler]
 
 # %% ../../../nbs/engine/contract/00_recipe.ipynb #398d64bd
 def collate(items: list[Any]) -> Any:
@@ -90,8 +102,8 @@ class Recipe(nn.Module):
         """A scalar mean over the batch's examples, or a `Loss`."""
         raise NotImplementedError(f"{type(self).__name__} needs a method loss(self, batch).")
 
-    def optimizers(self, lr: float) -> Optimizer | Mapping[str, Phase]:
-        """One optimiser, or named phases in their order. The schedule scales the rate that each group starts with."""
+    def optimizers(self, lr: float) -> Optimizer | Sequence[Optimizer] | Phase | Mapping[str, Phase]:
+        """An optimiser, a list of them, a phase, or named phases in order. The schedule scales each group's rate."""
         parameters = [p for p in self.parameters() if p.requires_grad]
         return torch.optim.AdamW(parameters, lr, fused=all(p.is_floating_point() for p in parameters))
 

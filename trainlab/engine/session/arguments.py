@@ -8,6 +8,7 @@ __all__ = ['check_recipe', 'checked_job', 'Setup', 'with_changes']
 # %% ../../../nbs/engine/session/00_arguments.ipynb #ce83fd8a
 import os
 import re
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,14 +18,15 @@ from torch import nn
 
 from ..base.processes import Group, launched_together
 from ..base.seeds import borrowed_generators
+from ..contract.callbacks import checked_callbacks
 from ..contract.recipe import Recipe, at
-from ..contract.settings import Settings, make_settings
+from ..contract.settings import Settings, in_seconds, make_settings, monitored_name
 from ..data.loading import check_data, try_batch
 from ..data.order import Examples
-from ..store.checkpoints import monitored_name
 from ..store.directory import RunDirectory
 from ..train.job import Job
-from ..train.phases import phases_of, why_lockstep
+from ..train.optimizers import phases_of
+from ..train.phases import why_lockstep
 
 # %% ../../../nbs/engine/session/00_arguments.ipynb #330c7d8e
 def check_recipe(recipe: object) -> None:
@@ -70,6 +72,9 @@ def checked_job(recipe: Recipe, train: Examples, valid: Examples | None, argumen
     given = {name: arguments.get(name) for name in (*Settings.__annotations__, "epochs")}
     given["init_from"] = None if arguments["init_from"] is None else os.path.normpath(arguments["init_from"])
     job = Job(recipe, train, valid, make_settings(len(train), **given), RunDirectory(arguments["out"]))
+    job.callbacks = checked_callbacks(arguments.get("callbacks") or (), has_validation=valid is not None)
+    if arguments.get("time_limit") is not None:
+        job.deadline = time.monotonic() + in_seconds("time_limit", arguments["time_limit"])
     _check_monitor(job)
     with borrowed_generators(), at(job.settings.progress(0)):
         for name, examples in data.items():

@@ -7,6 +7,7 @@ __all__ = ['Experiment', 'Stages']
 
 # %% ../../../nbs/engine/session/10_experiment.ipynb #13fee590
 import os
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import Any
 
 from ..base.files import glimpse, read_json, write_json
 from ..base.processes import Group
+from ..contract.settings import in_seconds
 from .arguments import Setup, checked_job, with_changes
 from .fit import fit, with_defaults
 from .run import Run
@@ -54,15 +56,19 @@ class Stages:
         out.check_usable()
         if live := [folder for folder in folders if RunDirectory(folder).is_live()]:
             raise ValueError(f"{live[0]} is being trained right now. Choose another out, or stop that run.")
+        limit = changes.get("time_limit")
+        deadline = None if limit is None else time.monotonic() + in_seconds("time_limit", limit)
         group.sum(0)  # under a launcher, every rank has looked before rank 0 writes
         for (name, make), folder in zip(self.makers.items(), folders, strict=True):
             print(f"Stage {name}", flush=True)
             experiment = make(run)
             given = changes | {"out": folder}
-            if isinstance(limit := given.pop("micro_batch", None), int):
-                experiment.settings["micro_batch"] = limit
-            elif limit:
-                given["micro_batch"] = limit
+            if deadline is not None:  # the stages share the time; one that is begun makes at least a step
+                given["time_limit"] = max(deadline - time.monotonic(), 1e-3)
+            if isinstance(size := given.pop("micro_batch", None), int):
+                experiment.settings["micro_batch"] = size
+            elif size:
+                given["micro_batch"] = size
             if run is not None:
                 given["init_from"] = _start_of(folder, run, changes.get("allow_changes", False), group)
             elif changes.get("overwrite"):

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from ..base.config import nearest
+from ..contract.callbacks import Callback
 from ..contract.recipe import Recipe
 from ..contract.settings import Schedule
 from ..data.order import Examples
@@ -56,6 +57,8 @@ def fit(
     compile: bool = False,
     timeout: float | None = 900,
     profile: int = 0,
+    callbacks: Sequence[Callback] = (),
+    time_limit: float | str | None = None,
 ) -> Run:
     """Train `recipe` on `train`, leave the trained raw weights in it, and return the run.
 
@@ -77,7 +80,7 @@ def fit(
     log_every: steps between rows of the history
     valid_every: steps between validations
     sample_every: steps between previews
-    save_every: steps between checkpoints; like the other intervals it may be in epochs, as in "2 epochs"
+    save_every: steps between checkpoints; or a time such as 30m; any interval may be in epochs, as in "2 epochs"
     keep: how many of the best checkpoints stay, beside the latest
     monitor: the metric that says which are best; start it with max: where more is better
     workers: data-loading processes for each training process
@@ -90,6 +93,8 @@ def fit(
     compile: run the recipe's networks through torch.compile
     timeout: seconds without any progress after which worker processes count as hung
     profile: steps to time and trace near the start; run.profile() shows the result
+    callbacks: instances of tl.Callback, such as tl.EarlyStopping(patience=5)
+    time_limit: save and stop after so many seconds, or a time such as 30m or 2h; the same call then goes on
     """
     return start_run(Setup(recipe, train, valid, dict(locals())))
 

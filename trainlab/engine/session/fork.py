@@ -26,10 +26,12 @@ from ..store.requests import with_rate
 def _branch(parent: RunReader, step: int, child: RunDirectory, lr: float | None) -> None:
     source, record = parent.directory, parent.directory.record()
     record["changes"] = [change for change in record["changes"] if change["step"] < step]
+    was_steered = any(entry["step"] <= step for entry in record["steering"])
     record["steering"] = [entry for entry in record["steering"] if entry["step"] < step]
-    if lr is not None and record["steering"]:
+    if lr is not None and was_steered:
         record["steering"] = with_rate(record["steering"], step, lr)
-    record |= {"status": "stopped", "error": None, "parent": {"path": str(parent.path), "step": step}}
+    record |= {"status": "stopped", "error": None, "reason": None, "last_step": None}
+    record |= {"parent": {"path": str(parent.path), "step": step}}
     write_json(child.record_file, record)
     identity, then = read_json(source.identity_file), settings_at(record, step).record()
     identity["facts"] |= {name: repr(value) for name, value in then.items() if name in identity["facts"]}
@@ -66,12 +68,8 @@ def prepare_fork(
     """Fill `out` from the parent, unless an earlier call has. Returns the call of `fit` that trains it."""
     builtin, own = builtin_of(parent), {"recipe", "train", "valid"}
     own |= {field.name for field in fields(builtin.module("config").Config)} if builtin else set()
-    arguments = Settings.__annotations__.keys() - {"auto_micro_batch"} | {
-        "epochs",
-        "wait",
-        "overwrite",
-        "allow_changes",
-    }
+    arguments = Settings.__annotations__.keys() - {"auto_micro_batch"}
+    arguments |= {"epochs", "wait", "overwrite", "allow_changes", "callbacks", "time_limit"}
     for name in changes.keys() - own - arguments:
         raise ValueError(f"{name} is not a setting of this run. {nearest(name, sorted(arguments | own))}")
     if (child := RunDirectory(out)).path.resolve() == parent.path.resolve():
@@ -90,6 +88,10 @@ def prepare_fork(
     asked = with_changes(inherited | setup.settings, given, {}) | {"out": out}
     if asked["schedule"] == "function":
         raise ValueError(f"{parent.path} had a function as its schedule. Pass it as schedule=.")
+    if "callbacks" not in asked and (described := parent.directory.record().get("callbacks")):
+        if known is None:
+            raise ValueError(f"{parent.path} had callbacks: {described}. Pass them as callbacks=, or callbacks=[].")
+        asked["callbacks"] = known.settings["callbacks"]
     job = checked_job(setup.recipe, setup.train, setup.valid, asked)
     if job.settings.steps <= step:
         raise ValueError(

@@ -18,8 +18,10 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from ... import __version__
+from ..base.config import printable
 from ..base.files import read_json, remove_folder, whole_folder, write_json
 from ..base.presets import Preset
+from ..contract.callbacks import describe_callbacks
 from ..contract.recipe import Recipe, overrides
 from ..contract.settings import settings_at
 from .rebuild import builtin_of
@@ -44,8 +46,12 @@ class Plan:
     messages: list[str] = field(default_factory=list)
     changes: list[Change] = field(default_factory=list)
     trains: bool = True
+    reason: str | None = None  # why a callback has ended the run at its latest checkpoint
     old_stop: int | None = None  # a `stop` file that is newer than this is meant for us
     damaged: dict[int, str] = field(default_factory=dict)  # checkpoints that are passed over, and why
+
+
+_HARMLESS = ("steps", "micro_batch", "callbacks")  # changes that leave the recipe and its preset as they were
 
 
 def decide(job: Job, overwrite: bool, allow_changes: bool, micro_batch_given: bool) -> Plan:
@@ -62,6 +68,17 @@ def decide(job: Job, overwrite: bool, allow_changes: bool, micro_batch_given: bo
         plan.changes.append(Change("steps", str(old_steps), str(steps)))
     if plan.changes and not allow_changes:
         raise _refusal(job, plan.changes)
+    if (callbacks := describe_callbacks(job.callbacks)) != record.get("callbacks", ""):
+        plan.changes.append(Change("callbacks", record.get("callbacks") or "(none)", callbacks or "(none)"))
+    if record.get("last_step") == job.start and not (allow_changes and (plan.changes or steps > old_steps)):
+        plan.reason = record["reason"]
+    if plan.reason and record["status"] == "finished":
+        plan.trains = False
+        plan.messages.append(
+            f"{job.directory.path} finished at step {job.start} ({printable(plan.reason)}), so nothing was trained. To train "
+            "on, change its callbacks or raise steps, and pass allow_changes=True; or fork it."
+        )
+        return plan
     if job.start > steps or (job.start == steps and record["status"] == "finished"):
         plan.trains = False
         plan.messages.append(f"{job.directory.path} already has {job.start} steps, so nothing was trained or resumed.")
@@ -92,11 +109,9 @@ def _preset_advice(job: Job, changes: list[Change]) -> str:
         return ""
     if not own.agreements(run.directory.record()) & {change.what for change in changes}:
         return ""
-    if name := builtin.module("config").presets.name_of(own):
-        return f'\n  preset="{name}"   has the values that the run began with (--preset {name})'
-    return (
-        f'\n  preset=tl.Run(out).preset   has the values that "{own.name}" had when the run began (--preset {own.name})'
-    )
+    name = builtin.module("config").presets.name_of(own)
+    argument = f'"{name}"' if name else "tl.Run(out).preset"
+    return f"\n  preset={argument}   has the values that the run began with (--preset {name or own.name})"
 
 
 def _preset_of(job: Job) -> Preset | None:
@@ -205,7 +220,7 @@ def _warn(job: Job, text: str) -> None:
 
 def _recorded_preset(job: Job, plan: Plan, earlier: dict[str, Any]) -> dict[str, Any]:
     """A run keeps its preset, so that its first command goes on working, until a change comes with another."""
-    used, is_changed = _preset_of(job), any(change.what not in ("steps", "micro_batch") for change in plan.changes)
+    used, is_changed = _preset_of(job), any(change.what not in _HARMLESS for change in plan.changes)
     if not earlier or (used and is_changed):
         return {"preset": asdict(used) if used else None}
     return {"preset": earlier["preset"]} if "preset" in earlier else {}
@@ -226,6 +241,9 @@ def _new_record(job: Job, plan: Plan) -> dict[str, Any]:
         "settings": job.settings.record(),
         "changes": changes + [{"step": job.start, **asdict(change)} for change in plan.changes],
         "steering": steering,
+        "callbacks": describe_callbacks(job.callbacks),
+        "reason": plan.reason,
+        "last_step": job.start if plan.reason else None,
         "settings_by_start": job.settings.holding_after(job.start, earlier.get("settings_by_start", [])),
         "parent": earlier.get("parent"),
         "versions": {"trainlab": __version__, "python": platform.python_version()}
@@ -256,7 +274,7 @@ def begin(job: Job, plan: Plan) -> None:
         directory.clear()
     write_json(directory.record_file, _new_record(job, plan))
     directory.logs.mkdir(exist_ok=True)
-    if not job.start or any(change.what not in ("steps", "micro_batch") for change in plan.changes):
+    if not job.start or any(change.what not in _HARMLESS for change in plan.changes):
         _save_assets(job)
     if plan.changes or not job.start:
         write_json(directory.identity_file, plan.identity)

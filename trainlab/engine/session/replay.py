@@ -106,6 +106,8 @@ def _start_before(run: RunReader, step: int) -> int:
 def _say_what_differs(run: RunReader, setup: Setup, start: int) -> None:
     if changes := drift(run, setup):
         print(f"The recipe or the data differs from the run's, so the figures may too:\n{changes}")
+    if callbacks := run.directory.record().get("callbacks"):
+        print(f"The run's callbacks ({callbacks}) are not called here; the rates that they set hold.")
     if later := [change for change in run.changes if change["step"] > start and change["what"] not in run.settings]:
         names = ", ".join(f"{change['what']} after step {change['step']}" for change in later[:5])
         print(f"The run has changed since ({names}), so this replay is true only with the earlier recipe and data.")

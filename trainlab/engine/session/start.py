@@ -30,10 +30,12 @@ from ..launch.watchdog import watching_for_hangs
 from .arguments import Setup, checked_job
 from .plan import LEFT_HALF_TRAINED, Plan, begin, decide
 from .summary import summary
+from ..store.checkpoints import DamagedCheckpoint
 from ..store.directory import FAILED_NOTE, explain_failure, report_failure
 from ..store.reader import RunReader
 from ..store.requests import ask_to_stop
 from ..store.weights import load_fitting
+from ..train.events import restore_callbacks
 from ..train.job import Job
 from ..train.loop import train
 
@@ -86,6 +88,8 @@ def _load_last(job: Job) -> None:
     if (run := RunReader(job.directory.path)).checkpoints:
         with at(job.settings.progress(run.checkpoints[-1])):
             load_fitting(job.recipe, run.weights())
+        with suppress(DamagedCheckpoint):  # the next call will pass over that checkpoint, and say so
+            restore_callbacks(job, run.checkpoints[-1])
 
 
 def _train_here(job: Job, group: Group, release: Callable[[], None]) -> None:

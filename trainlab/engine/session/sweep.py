@@ -13,9 +13,8 @@ from typing import Any
 from ..base.processes import Group, default_device
 from ..base.seeds import borrowed_generators, seed_all
 from ..contract.recipe import at
-from ..contract.settings import Settings
+from ..contract.settings import Settings, monitored_name
 from .arguments import Setup
-from ..store.checkpoints import monitored_name
 from ..store.reader import RunReader
 from ..train.state import TrainingState
 

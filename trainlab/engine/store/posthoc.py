@@ -49,6 +49,9 @@ def rebuild_average(directory: RunDirectory, step: int, length: float, raw: dict
         )
     stored, sums = [(when, own) for when in folders for own in LENGTHS], dict[str, Any]()
     for share, (when, own) in zip(combination(stored, step, length), stored, strict=True):
-        for name, value in Checkpoints(folders[when].parent).load(when, f"power{own}").items():
+        average = Checkpoints(folders[when].parent).load(when, f"power{own}")
+        for name in average.keys() - sums.keys() if sums else ():
+            raise ValueError(f"{directory.path} has no average of {name} before step {when}. Use ema= or raw weights.")
+        for name, value in average.items():
             sums[name] = sums.get(name, 0) + float(share) * value.double()
     return raw | {name: value.to(raw[name].dtype) for name, value in sums.items()}

@@ -9,6 +9,7 @@ __all__ = ['RunRecords', 'RunReader', 'settings_of']
 import os
 import time
 import warnings
+from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -64,6 +65,11 @@ class RunRecords:
         return recorded or "Its processes were killed, or its machine went down."
 
     @property
+    def reason(self) -> str | None:
+        """Why the run ended before its last step: what a callback gave to `training.stop`, or its time limit."""
+        return self.directory.record().get("reason") if self.status in ("finished", "stopped") else None
+
+    @property
     def warnings(self) -> list[str]:
         """What the run has lived through: a full disk, a damaged checkpoint, a skipped update, too little memory."""
         return self.directory.warnings()
@@ -87,8 +93,14 @@ class RunRecords:
 
     @property
     def changes(self) -> list[dict[str, Any]]:
-        """What changed at a resume or by `set`: `step`, `what`, `old` and `new`."""
-        return self.directory.record()["changes"]
+        """What changed at a resume, by `set` or by a callback: `step`, `what`, `old` and `new`."""
+        record = self.directory.record()
+        rates = [
+            {"step": entry["step"], "what": "lr", "old": repr(entry["old"]), "new": repr(entry["lr"])}
+            for entry in record["steering"]
+            if "by" in entry
+        ]
+        return sorted(record["changes"] + rates, key=itemgetter("step")) if rates else record["changes"]
 
     @property
     def checkpoints(self) -> list[int]:
@@ -134,7 +146,7 @@ class RunRecords:
         folders = step_folders(self.directory.media)
         if step is not None and step not in folders:
             raise ValueError(f"{self.path} has no previews of step {step}. It has: {list(folders)}.")
-        return read_previews(folders[step or max(folders)]) if folders else []
+        return read_previews(folders[max(folders) if step is None else step]) if folders else []
 
     def __repr__(self) -> str:
         return f"<Run {self.path}: {self.status} at step {self.step} of {self.settings['steps']}>"

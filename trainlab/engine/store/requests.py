@@ -61,7 +61,10 @@ def waiting(directory: RunDirectory) -> dict[Path, dict[str, Any]]:
 
 # %% ../../../nbs/engine/store/05_requests.ipynb #3f11be7e
 class Inbox:
+    """`alarms` holds requests that fall due at a time of `time.monotonic`, such as "time_limit"."""
+
     def __init__(self, directory: RunDirectory, group: Group) -> None:
+        self.alarms: dict[str, float] = {}
         self._directory, self._group, self._next_look = directory, group, 0.0
         self._open: dict[Path, dict[str, Any]] = {}
         self._taken: set[Path] = set()
@@ -79,6 +82,8 @@ class Inbox:
         if self._directory.path in _unwritten_stops or os.path.exists(self._directory.stop_file):
             _unwritten_stops.discard(self._directory.path)
             asked["stop"] = True
+        if self._group.rank == 0:
+            asked |= {name: True for name, due in self.alarms.items() if time.monotonic() >= due}
         return asked
 
     def take(self, key: str) -> list[Path]:

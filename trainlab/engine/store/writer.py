@@ -157,6 +157,7 @@ class RunWriter:
         self._saves, self._snapshots = BackgroundSave(self._disk.note_full), BackgroundSave(self._disk.note_full)
         self._rows, self._flushing, self._next_log_line = list[str](), threading.Lock(), 0.0
         self._unanswered = list[Path]()  # requests for a checkpoint
+        self._owes_a_pin = False  # to the next checkpoint that finds room on the disk
         self._scores = list[tuple[int, Mapping[str, float]]]()  # that their checkpoints do not have yet
 
     def attempt(self, write: Callable[..., object], *arguments: Any) -> None:
@@ -169,9 +170,10 @@ class RunWriter:
     def log(self, step: int, row: Mapping[str, float]) -> None:
         self._rows.append(row_line(step, row))
         self.attempt(self._flush)
-        if "valid/loss" in row or step == self.settings.steps or time.monotonic() >= self._next_log_line:
+        is_due = "valid/loss" in row or step == self.settings.steps or time.monotonic() >= self._next_log_line
+        if is_due and (figures := describe_row(row)):
             self._next_log_line = time.monotonic() + 1
-            self.attempt(self.directory.log, f"step {step}/{self.settings.steps}  {describe_row(row)}")
+            self.attempt(self.directory.log, f"step {step}/{self.settings.steps}  {figures}")
 
     def _flush(self) -> None:
         with self._flushing:
@@ -183,11 +185,18 @@ class RunWriter:
         self._saves.prepare(states)
 
     def save(
-        self, step: int, states: States, row: Mapping[str, float], trained: Collection[str], requests: Sequence[Path]
+        self,
+        step: int,
+        states: States,
+        row: Mapping[str, float],
+        trained: Collection[str],
+        requests: Sequence[Path],
+        pinned: bool = False,
     ) -> None:
-        """Begin a checkpoint. The weights `trained` must be finite. One that answers `requests` is never pruned."""
+        """Begin a checkpoint. The weights `trained` must be finite. One that answers `requests` is pinned too."""
         self._saves.finish(while_full=self._disk.on_waiting)
         self._unanswered += requests
+        self._owes_a_pin |= pinned or bool(requests)
         self._saves.submit(states, partial(self._write_checkpoint, step, row, trained))
 
     def _write_checkpoint(self, step: int, row: Mapping[str, float], trained: Collection[str], files: Files) -> None:
@@ -199,7 +208,8 @@ class RunWriter:
         self._snapshots.wait_for_an_attempt()  # a resume from here would never make this step's
         self._flush()
         sync(self.directory.metrics_file)
-        self._checkpoints.save(step, files, row, pinned=bool(self._unanswered))
+        self._checkpoints.save(step, files, row, pinned=self._owes_a_pin)
+        self._owes_a_pin = False
         self._prune()
         while self._unanswered:
             self._unanswered.pop().unlink(missing_ok=True)
@@ -233,16 +243,23 @@ class RunWriter:
         """A change that holds after `step`, in place of any later one that an earlier attempt recorded."""
         changes = [c for c in self.directory.record()["changes"] if c["what"] != what or c["step"] <= step]
         changes.append({"step": step, "what": what, "old": repr(old), "new": repr(new)})
-        self._disk.insist(partial(self.directory.update_record, changes=changes, **values))
+        self.record(changes=changes, **values)
         self.attempt(self.directory.log, f"{what} changes from {old} to {new} after step {step}")
 
-    def finish(self, step: int, status: str) -> None:
-        """Wait until the last checkpoint is safe, for as long as the disk stays full, and record how the run ended."""
+    def record(self, **values: Any) -> None:
+        self._disk.insist(partial(self.directory.update_record, **values))
+
+    def wait_until_saved(self) -> None:
+        """Wait until the latest checkpoint is safe, for as long as the disk stays full."""
         for saver in (self._saves, self._snapshots):
             saver.finish(insist=True, while_full=self._disk.on_waiting)
+
+    def finish(self, step: int, status: str, reason: str | None) -> None:
+        """Record how the run ended, once all is saved."""
+        self.wait_until_saved()
         self._disk.insist(partial(self._prune, spare=status != "finished"))
-        self._disk.insist(partial(self.directory.update_record, status=status))
-        self.attempt(self.directory.log, f"{status} at step {step}")
+        self.record(status=status, reason=reason)
+        self.attempt(self.directory.log, f"{status} at step {step}" + (f": {reason}" if reason else ""))
 
     def close(self) -> None:
         """However the run ends, a checkpoint that is being written is completed before the lock is let go."""

@@ -7,23 +7,27 @@ __all__ = ['SkipWatch', 'ActiveRun']
 
 # %% ../../../nbs/engine/train/10_active.ipynb #67825ef9
 import math
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, cast
 
+from torch import nn
+
 from ..base.processes import Group
 from ..contract.previews import save_previews
 from ..contract.recipe import Recipe, overrides, set_progress
-from ..contract.settings import Due
+from ..contract.settings import Due, badness, in_seconds, monitored_name
 from ..data.loading import Batch
 from ..data.order import Examples
-from ..store.checkpoints import Checkpoints, badness, monitored_name
+from ..store.checkpoints import Checkpoints
 from ..store.directory import step_folders
 from ..store.identity import fingerprint, forget_changed
 from ..store.requests import Inbox
 from ..store.weights import is_finite, own_state
 from ..store.writer import NoWriter, RunWriter
+from .events import Events
 from .job import Job
 from .observers import Histograms, Observers, Profiler, ProgressReport
 from .optimizers import Rates
@@ -54,16 +58,23 @@ class SkipWatch:
             )
 
 # %% ../../../nbs/engine/train/10_active.ipynb #de50e36c
-def _recall(job: Job) -> tuple[list[Any], float, Due]:
-    """The steered rates, the best score so far, and what the starting step is still owed."""
-    store, due = Checkpoints(job.directory.checkpoints), job.settings.due(job.start) if job.start else Due()
-    owed = Due(
-        validate=due.validate and not store.is_validated(job.start),
-        preview=due.preview and job.start not in step_folders(job.directory.media),
-    )
-    return job.directory.record()["steering"], min(store.scores(job.settings.monitor).values(), default=math.inf), owed
+def _finite_and_trainable(job: Job) -> list[str]:
+    """The weights that no checkpoint may hold as NaN. A callback may unfreeze any parameter."""
+    own = {name: x for name, x in own_state(job.recipe, keep_vars=True).items() if isinstance(x, nn.Parameter)}
+    return [name for name, x in own.items() if (x.requires_grad or job.callbacks) and is_finite(x)]
+
+
+def _recall(job: Job) -> tuple[dict[str, Any], float, Due]:
+    """The run's record, the best score so far, and what has been done at the starting step."""
+    store = Checkpoints(job.directory.checkpoints)
+    has_previews = job.start in step_folders(job.directory.media) and not job.callbacks  # they may be a callback's
+    done = Due(save=True, validate=store.is_validated(job.start), preview=has_previews)
+    return job.directory.record(), min(store.scores(job.settings.monitor).values(), default=math.inf), done
 
 # %% ../../../nbs/engine/train/10_active.ipynb #af6da1b2
+_NOTHING = Due()
+
+
 class ActiveRun:
     """One rank's part in a run. What must be undone at the end is left in `cleanup`."""
 
@@ -71,21 +82,28 @@ class ActiveRun:
         self, job: Job, group: Group, observers: Observers, on_progress: Callable[[], None], cleanup: ExitStack
     ) -> None:
         self.job, self.settings, self.group, self.observers = job, job.settings, group, observers
-        self.step = self._saved_step = job.start
+        self.step, self.is_stopped = job.start, False
         self.row: dict[str, float] = {}  # what the history holds of this step
         self.inbox = Inbox(job.directory, group)
         self._watch(on_progress, cleanup)
-        steering, self._best, self.owed = group.gather(_recall(job) if group.rank == 0 else None)[0]
-        self.rates = Rates(job.settings, steering, job.settings.lr)
+        record, self._best, self._done = group.gather(_recall(job) if group.rank == 0 else None)[0]
+        self.rates = Rates(job.settings, record["steering"], job.settings.lr)
         self._batches = job.batches(job.start + 1, group)
         cleanup.callback(lambda: self._batches.close())  # whichever it is by then
         if unrestored := job.load_weights():
             self.writer.warn(f"These were not restored from the checkpoint: {'; '.join(unrestored[:10])}.")
-        own = own_state(job.recipe, keep_vars=True)
-        self._trained = [name for name, x in own.items() if getattr(x, "requires_grad", False) and is_finite(x)]
+        self._trained = _finite_and_trainable(job)
         self.trainer = job.trainer(group, observers, self._shrink)
+        cleanup.callback(self.trainer.reset_requires_grad)
         if job.settings.compile:
             cleanup.enter_context(compiled(self.trainer.recipe))
+        self.events = Events(job, self.trainer, self.rates, self.writer)
+        self.events.training.reason = record.get("reason")  # if the run failed after a callback had ended it
+        if self.events.heard_validation != job.start and job.callbacks:
+            self._done = self._done._replace(validate=False)
+        self._recorded = (record["steering"], record.get("reason"))
+        self.inbox.alarms = {"time_limit": job.deadline} if job.deadline else {}
+        self._set_save_alarm()
 
     def _watch(self, on_progress: Callable[[], None], cleanup: ExitStack) -> None:
         """Set up the writer and the observers."""
@@ -108,6 +126,10 @@ class ActiveRun:
         cleanup.callback(self.writer.close)
         cleanup.callback(self._profiler.close)
 
+    @property
+    def is_over(self) -> bool:
+        return self.step >= self.settings.steps or self.is_stopped or self.events.training.reason is not None
+
     def make_step(self, due: Due) -> None:
         step, warmed_up = self.step + 1, min(self.job.start + 3, (self.job.start + self.settings.steps) // 2)
         if self.settings.profile and self.step == warmed_up:
@@ -118,7 +140,7 @@ class ActiveRun:
         for phase in self.trainer.phases:
             if not phase.sync_free or due.log or due.validate or due.save:
                 self._skip_watch.check(phase.skips, step)
-        self.step, self.row = step, {}
+        self.step, self.row, self._done = step, {}, _NOTHING
         self.observers.after_step(step)
         if step == self.job.start + 1 and not any(due[1:]) and self.group.rank == 0 and not self.trainer.is_sharded:
             self.writer.prepare(self.trainer.state())
@@ -126,47 +148,101 @@ class ActiveRun:
     def log(self) -> None:
         self.row = self.trainer.metrics(self.step) | self._report.take_speed()
         self.writer.log(self.step, self.row)
+        self.events.show(self.row)
 
-    def obey(self, asked: Mapping[str, Any]) -> None:
-        """Meet the requests for a new rate and for a profile."""
+    def _write_callbacks_logs(self) -> None:
+        self.row = self.row | self.events.write_logs(self.step)  # a new dictionary: a save may be reading the old one
+
+    def obey(self, due: Due) -> Due:
+        """Meet the requests of the user, the clock and the callbacks. Returns `due` with what they add to it."""
+        if due.log:
+            self._write_callbacks_logs()
+        if not (asked := self.inbox.read()) and not self.events.wants_save:
+            return due
         if isinstance(lr := asked.get("lr"), int | float):
             old = self.rates.lr(self.step + 1)
             self.rates.steer(self.step, lr)
             self.writer.record_change(self.step, "lr", old, lr, steering=self.rates.steering)
         if isinstance(steps := asked.get("profile"), int):
             self._profiler.start(steps, self.inbox.take("profile"))
+        if asked.keys() & {"stop", "time_limit"} and not self.is_over:
+            self.is_stopped = True
+            self.events.training.reason = None if "stop" in asked else "the time limit was reached"
+            return Due(save=True, snapshot=due.snapshot)
+        must_save = due.save or self.events.wants_save or bool(asked.keys() & {"save", "save_every"})
+        return due._replace(save=must_save, preview=due.preview or "preview" in asked)
 
     def snapshot(self) -> None:
         self.writer.snapshot(self.step, self.trainer.snapshot())
 
     def save(self) -> None:
         self.observers.begin("saving")
-        self.writer.save(self.step, self.trainer.state(), self.row, self._trained, self.inbox.take("save"))
-        self._saved_step = self.step
+        self._write_callbacks_logs()
+        self._record_decisions()
+        files, requests = self.trainer.state() | self.events.files(), self.inbox.take("save")
+        self.writer.save(self.step, files, self.row, self._trained, requests, pinned=self.events.wants_save)
+        self.events.wants_save = self.events.has_unsaved_state = False
+        self._done = self._done._replace(save=True)
+        self._set_save_alarm()
+
+    def _set_save_alarm(self) -> None:
+        if isinstance(interval := self.settings.save_every, str):
+            self.inbox.alarms["save_every"] = time.monotonic() + in_seconds("save_every", interval)
+
+    def _record_decisions(self) -> None:
+        """Write the callbacks' rates into the run's record, and whether they have made this step the last."""
+        reason = None if self.is_stopped else self.events.training.reason
+        if (self.rates.steering, reason) != self._recorded:
+            self.writer.record(steering=self.rates.steering, reason=reason, last_step=self.step if reason else None)
+            self._recorded = (self.rates.steering, reason)
 
     def validate_and_preview(self, due: Due) -> None:
-        if due.validate and self.job.valid is not None:
+        if due.validate and not self._done.validate and self.job.valid is not None:
             self._validate(self.job.valid)
-        if due.preview and overrides(self.job.recipe, Recipe, "previews"):
+        if due.preview and not self._done.preview and overrides(self.job.recipe, Recipe, "previews"):
             self._preview(self.job.train if self.job.valid is None else self.job.valid)
 
     def _validate(self, data: Examples) -> None:
         scores, monitor = self.trainer.validate(self.step, data), self.settings.monitor
-        if (wanted := monitored_name(monitor)).startswith("valid/") and wanted not in scores:
+        self._write_callbacks_logs()
+        self.writer.log(self.step, scores)
+        self.events.show(scores)
+        self.events.announce("after_validation", self.step)
+        self.events.heard_validation, self._done = self.step, self._done._replace(validate=True)
+        scores |= self.events.write_logs(self.step)
+        known = [name for name in scores | self.events.training.metrics if name.startswith("valid/")]
+        if (wanted := monitored_name(monitor)).startswith("valid/") and wanted not in known:
             raise ValueError(
-                f"monitor={monitor!r} is not among the metrics. Choose from: {', '.join(scores)}; "
+                f"monitor={monitor!r} is not among the metrics. Choose from: {', '.join(known)}; "
                 "and pass allow_changes=True to keep the steps so far."
             )
-        self.writer.log(self.step, scores)
         self.row = self.row | scores
-        if self._saved_step == self.step:
-            self.writer.annotate(self.step, scores)
-        elif badness(self.row, monitor) < self._best:
+        if self.events.wants_save or (badness(self.row, monitor) < self._best and not self._done.save):
             self.save()
+        elif self._done.save:
+            self.writer.annotate(self.step, scores)
         self._best = min(self._best, badness(self.row, monitor))
+        self._record_decisions()
+
+    def finish(self) -> None:
+        """Give the last step all that is due to it, whichever step that is, and record how the run ended."""
+        if self.step and not self.is_stopped:
+            if not self._done.save:
+                self.save()
+            self.validate_and_preview(Due(validate=True, preview=True))
+            if self.events.has_unsaved_state:
+                self.save()
+        self.writer.wait_until_saved()
+        self.events.announce("on_end", self.step)
+        if self.events.wants_save and self.step:
+            self.save()
+        self.events.write_logs(self.step)
+        self._record_decisions()
+        self.writer.finish(self.step, "stopped" if self.is_stopped else "finished", self.events.training.reason)
 
     def _preview(self, data: Examples) -> None:
         self.observers.begin("drawing previews")
+        self._done = self._done._replace(preview=True)
         with self.trainer.evaluated() as recipe:
             if self.group.rank == 0:
                 previews = draw_previews(recipe, data, self.step, self.settings, self.group)

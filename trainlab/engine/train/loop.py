@@ -20,26 +20,25 @@ from .runtime import is_out_of_memory, matrix_products, memory_advice
 
 # %% ../../../nbs/engine/train/11_loop.ipynb #0e3ba5c4
 def loop(run: ActiveRun) -> None:
-    """Train to the last step, or until asked to stop."""
-    settings = run.job.settings
-    run.validate_and_preview(run.owed)
-    stopping = False
-    while run.step < settings.steps and not stopping:
-        due = settings.due(run.step + 1)
+    """Train to the last step, or until a callback, the user or the clock ends the run."""
+    run.events.announce("on_start", run.step)
+    if run.step:
+        run.validate_and_preview(run.settings.due(run.step))  # whatever the last call still owes this step
+    while not run.is_over:
+        due = run.settings.due(run.step + 1)
+        run.events.announce("before_step", run.step + 1)
         run.make_step(due)
         if due.log:
             run.log()
-        asked = run.inbox.read()
-        stopping = "stop" in asked and run.step < settings.steps
-        run.obey(asked)
+        run.events.announce("after_step", run.step)
+        due = run.obey(due)
         if due.snapshot:
             run.snapshot()
-        if due.save or stopping or "save" in asked:
+        if due.save:
             run.save()
-        if not stopping:
-            run.validate_and_preview(due._replace(preview=True) if "preview" in asked else due)
+        run.validate_and_preview(due)
         run.inbox.answer()
-    run.writer.finish(run.step, "stopped" if stopping else "finished")
+    run.finish()
 
 # %% ../../../nbs/engine/train/11_loop.ipynb #f3e00cec
 def train(job: Job, group: Group, *observers: Observer, on_progress: Callable[[], None] = lambda: None) -> None:
