@@ -75,8 +75,8 @@ def decide(job: Job, overwrite: bool, allow_changes: bool, micro_batch_given: bo
     if plan.reason and record["status"] == "finished":
         plan.trains = False
         plan.messages.append(
-            f"{job.directory.path} finished at step {job.start} ({printable(plan.reason)}), so nothing was trained. To train "
-            "on, change its callbacks or raise steps, and pass allow_changes=True; or fork it."
+            f"{job.directory.path} finished at step {job.start} ({printable(plan.reason)}), so nothing was trained. "
+            "To train on, change its callbacks or raise steps, and pass allow_changes=True; or fork it."
         )
         return plan
     if job.start > steps or (job.start == steps and record["status"] == "finished"):
