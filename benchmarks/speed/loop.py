@@ -122,8 +122,14 @@ def beside_a_plain_loop(steps: int = 1500, block: int = 50, **more: Any) -> tupl
 
 
 def overhead() -> None:
-    ours, plain = zip(*(beside_a_plain_loop() for _ in range(9)), strict=True)
-    show("A small MLP's step / a plain loop's", list(ours), list(plain), "≤ 0.9")
+    runs: dict[str, dict[str, int]] = {
+        "A small MLP's step / a plain loop's, over 10,000 steps": dict(steps=10_000),
+        "… without checkpoints, as the plain loop is": dict(save_every=10**9),
+        "… over 1,500 steps, with ten checkpoints in that second": {},
+    }
+    for name, options in runs.items():
+        ours, plain = zip(*(beside_a_plain_loop(**options) for _ in range(9)), strict=True)
+        show(name, list(ours), list(plain), "≤ 0.9")
     peers = {"Accelerate": with_accelerate, "Hugging Face Trainer": with_transformers, "Lightning": with_lightning}
     if not find_spec("lightning"):
         skip(peers.popitem()[0], "it is not installed")
