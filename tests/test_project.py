@@ -69,3 +69,12 @@ def test_a_wheel_built_from_the_sdist_is_complete(tmp_path):
     wanted = {str(file.relative_to(ROOT)) for file in ROOT.glob("trainlab/**/*.py")} | {"trainlab/py.typed"}
     wanted |= {f"trainlab/starters/{file.name}" for file in ROOT.glob("nbs/experiments/*.ipynb")}
     assert wanted <= names and any(name.endswith("LICENSE") for name in names)
+
+
+def test_the_benchmarks_still_import():
+    """CI measures nothing, but a name that has moved must not break them unnoticed."""
+    folders = [ROOT / "benchmarks", ROOT / "benchmarks/speed"]
+    modules = [file.stem for folder in folders for file in folder.glob("[a-z]*.py")]
+    program = f"import sys; sys.path += sys.argv[1:]; import {', '.join(modules)}"
+    done = subprocess.run([sys.executable, "-c", program, *folders], capture_output=True, text=True)
+    assert "soak" in modules and done.returncode == 0, done.stderr

@@ -15,7 +15,7 @@ from trainlab.engine.base.processes import Group
 from trainlab.engine.contract.recipe import Progress, at, begin_training
 from trainlab.engine.data.loading import to_device
 from trainlab.engine.session.fit import trial_job
-from trainlab.engine.train.phases import phases_of
+from trainlab.engine.train.optimizers import phases_of
 
 # The networks are the papers'. The data is embedded, and frozen parts that need a download are stood in for.
 PAPERS = {

@@ -38,7 +38,7 @@ from trainlab.engine.base.seeds import seed_all
 from trainlab.engine.contract.recipe import Progress, at, begin_training
 from trainlab.engine.data.loading import to_device
 from trainlab.engine.session.fit import trial_job
-from trainlab.engine.train.phases import phases_of
+from trainlab.engine.train.optimizers import phases_of
 
 DEMOS = {
     "segmentation": ("segmentation", {}),
