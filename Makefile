@@ -32,7 +32,8 @@ lint: $(READY)
 
 export: $(READY)
 	$(BIN)/ruff format -q
-	$(BIN)/nbdev-clean --clear-all
+	grep -rl --include='*.ipynb' '"output_type"' nbs | xargs -r $(BIN)/jupyter nbconvert --clear-output
+	$(BIN)/nbdev-clean
 	$(BIN)/nbdev-export
 
 bench: $(READY) .venv/peers

@@ -85,6 +85,7 @@ def write_tiny_gpt2(folder):
 
 @pytest.mark.parametrize("notebook", EXPERIMENTS, ids=lambda path: path.stem)
 def test_experiment(notebook, tmp_path):
+    assert any("parameters" in cell.metadata.get("tags", ()) for cell in nbformat.read(notebook, 4).cells)
     if notebook.stem == "finetune":
         write_tiny_gpt2(tmp_path / "tiny")
     cells = execute(notebook, tmp_path, out="run", **SMALL[notebook.stem])
