@@ -13,10 +13,10 @@ from weakref import WeakValueDictionary
 
 _widgets: WeakValueDictionary[str, Any] = WeakValueDictionary()  # by the id of their channel
 
-# %% ../../nbs/lab/03_busy.ipynb #0b254623
+# %% ../../nbs/lab/03_busy.ipynb #afa0c3a9
 def kernel_shell() -> Any:
     """The IPython shell of the kernel that we run in, or None."""
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    shell = ipython.get_ipython() if (ipython := sys.modules.get("IPython")) else None
     return shell if hasattr(shell, "kernel") else None
 
 

@@ -111,7 +111,7 @@ class Totals:
         is_unknown = isinstance(self.finite, Tensor) and not self.any_notes
         return self.weight > 0 and (is_unknown or bool(self.finite))
 
-# %% ../../../nbs/engine/train/04_phases.ipynb #ef425470
+# %% ../../../nbs/engine/train/04_phases.ipynb #d0a10f88
 class Gate(nn.Module):
     def __init__(self, parameters: list[nn.Parameter]) -> None:
         super().__init__()
@@ -125,7 +125,8 @@ class Exchange:
     """Averages the gradients of `parameters` over the ranks. With one process it does nothing."""
 
     def __init__(self, parameters: list[nn.Parameter], group: Group) -> None:
-        self.parameters, self._group, self._is_done = parameters, group, False
+        self.parameters, self._group = parameters, group
+        self.has_begun = False  # in this step
         self._ddp: DistributedDataParallel | None = None
         if group.size > 1:
             group.count_collective()
@@ -140,23 +141,22 @@ class Exchange:
             return nullcontext()
         if not now:
             return self._ddp.no_sync()
-        self._group.count_collective()
-        self._is_done = True
+        self.has_begun = True
         return nullcontext()
 
     def finish(self) -> None:
         """Exchange the gradients, unless a backward pass has done so."""
-        if self._ddp is not None and not self._is_done:
+        if self._ddp is not None and not self.has_begun:
             self._group.count_collective()
             self._ddp(self.empty_loss).backward()
-        self._is_done = False
+        self.has_begun = False
 
     def empty_loss(self) -> Tensor:
         """A loss without effect, for when the other ranks still wait for a gradient."""
         trainable = [parameter for parameter in self.parameters if parameter.requires_grad]
         return next((p for p in trainable if p.grad is not None), trainable[0]).flatten()[:0].sum().real
 
-# %% ../../../nbs/engine/train/04_phases.ipynb #85103ccb
+# %% ../../../nbs/engine/train/04_phases.ipynb #bcac0e42
 class ActivePhase:
     """A `Phase` during a run. It is number `index` among the recipe's."""
 
@@ -220,8 +220,6 @@ class ActivePhase:
 
     def exchanging(self, is_last: bool) -> AbstractContextManager[None]:
         """The context of one microbatch's passes."""
-        if self._lockstep:
-            self.group.count_collective()
         late = self.group.size == 1 or self.settings.may_shrink or self.observer.times_parts
         return self.exchange.in_this_pass(is_last and not late)
 
@@ -254,6 +252,8 @@ class ActivePhase:
 
         scaled = self.scaler.scale(self.exchange.forward(objective))
         self.observer.begin("backward")
+        if self._lockstep or self.exchange.has_begun:
+            self.group.count_collective()  # only now, so that a rank that hangs in its loss is seen to be behind
         return scaled
 
     def sum_over_ranks(self, totals: Totals) -> None:
