@@ -215,6 +215,67 @@ def test_unfreezing_what_no_optimiser_holds_is_refused(tmp_path):
         tl.fit(HeadOnly(), TRAIN, out=tmp_path, steps=5, callbacks=[Thaw()])
 
 
+def test_a_monitor_that_the_run_maximises_is_maximised_by_a_callback_too(tmp_path):
+    run = fit(tmp_path, tl.EarlyStopping(2, monitor="valid/score"), monitor="max:valid/score")
+    assert run.step == 10  # two validations after the first 5.0; the least score would have ended it at step 8
+
+
+class Count(tl.Callback):
+    def __init__(self, until):
+        self.until, self.count = until, 0
+
+    def after_step(self, training):
+        self.count += 1
+        if self.count >= self.until:
+            training.stop()
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+def test_a_run_goes_on_once_the_callback_that_ended_it_is_edited(tmp_path):
+    assert fit(tmp_path, used := Count(5)).step == 5
+    assert [fit(tmp_path, same, allow_changes=True).step for same in (used, Count(5))] == [5, 5]
+    assert fit(tmp_path, Count(9)).step == 5
+    run = fit(tmp_path, Count(9), allow_changes=True)
+    assert (run.step, run.changes[-1]["new"]) == (9, "Count (edited)")
+
+
+def test_what_earlier_callbacks_left_behind_is_named(tmp_path, capsys):
+    freeze = on(on_start=lambda training: training.recipe.net[0].requires_grad_(False))
+    fit(tmp_path / "a", freeze, Count(50), used := Count(60), steps=4)
+    with pytest.warns(UserWarning):
+        frozen, states = fit(tmp_path / "a", Count(60), steps=6).warnings
+    assert "net.0.bias, net.0.weight frozen" in frozen and "state of 2 Count callback(s)" in states
+    fit(tmp_path / "b", used, steps=2)
+    assert "Count starts with the state that an earlier run left" in capsys.readouterr().out
+
+
+def test_an_attribute_that_a_callback_sets_never_reads_as_an_edit(tmp_path):
+    def fresh():
+        (recipe := Scripted()).beta = 0.0
+        return recipe
+
+    anneal, recipe = on(before_step=lambda training: setattr(training.recipe, "beta", 1.0)), fresh()
+    for steps, same_or_new in ((4, recipe), (6, recipe), (8, fresh())):
+        assert fit(tmp_path, anneal, recipe=same_or_new, steps=steps).step == steps
+
+
+def test_habits_from_lightning_are_not_ignored(tmp_path):
+    with pytest.raises(AttributeError, match=r"training.stop\(reason\)"):
+        fit(tmp_path / "a", on(after_step=lambda training: setattr(training, "should_stop", True)))
+    ported = type("Ported", (Denoiser,), {"configure_optimizers": lambda self: None})
+    with pytest.warns(UserWarning) as heard:
+        tl.fit(ported(), TRAIN, out=tmp_path / "b", steps=1, callbacks=[on(after_validation=print)])
+    assert [str(warning.message).split()[0] for warning in heard] == [
+        "Ported.configure_optimizers",
+        "Hook.after_validation",
+    ]
+
+
 def test_a_fork_takes_the_callbacks_and_their_state(tmp_path):
     run = fit(tmp_path / "parent", tl.Plateau(0.5, 2), tl.EarlyStopping(3), keep=9)
     assert_same_run(run.fork(tmp_path / "same", step=8), run)

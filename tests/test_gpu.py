@@ -53,6 +53,24 @@ for precision in ("fp32", "tf32", "bf16", "fp16"):
     assert run.latest["train/skipped"] >= 1 and all(value.isfinite().all() for value in run.weights().values())
 """,
     ),
+    "callbacks do not wait either": (
+        1,
+        """
+class Busy(tl.Callback):
+    def before_step(self, training):
+        torch.cuda.set_sync_debug_mode("error" if 12 <= training.step < 19 else "default")
+        training.recipe.net[0].requires_grad_(training.step > 5)
+        training.set(lr=0.01 / training.step)
+
+    def after_step(self, training):
+        training.log({"size": training.recipe.net[0].weight.norm()})
+
+rarely = dict.fromkeys(["log_every", "valid_every", "save_every", "sample_every"], 20)
+callbacks = [Busy(), tl.EarlyStopping(), tl.Plateau()]
+run = tl.fit(Denoiser(), Points(), Points(9), out=out, steps=20, time_limit="1h", callbacks=callbacks, **rarely)
+assert run.history["size"].count() == 20
+""",
+    ),
     "compiling": (
         1,
         """

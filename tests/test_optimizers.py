@@ -88,8 +88,23 @@ def test_the_runs_own_factor_multiplies_a_schedulers_rate_without_compounding(tm
     assert run.history["train/lr"].tolist() == [0.5, 0.5, 0.25, 0.125]
 
 
-def test_a_longer_run_gets_the_longer_cycle_that_its_recipe_builds(tmp_path):
-    build = scheduled(lambda optimizer: schedulers.OneCycleLR(optimizer, 0.05, total_steps=tl.progress().steps))
+def decay(optimizer):
+    steps = tl.progress().steps
+    return schedulers.LambdaLR(optimizer, lambda n: 1 - n / steps)
+
+
+TO_THE_END = {
+    "one cycle": lambda optimizer: schedulers.OneCycleLR(optimizer, 0.05, total_steps=tl.progress().steps),
+    "a function": decay,
+    "a function in a sequence": lambda optimizer: schedulers.SequentialLR(
+        optimizer, [schedulers.LinearLR(optimizer, 0.1, 1, 3), decay(optimizer)], [3]
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TO_THE_END)
+def test_a_longer_run_gets_the_longer_schedule_that_its_recipe_builds(tmp_path, name):
+    build = scheduled(TO_THE_END[name])
     tl.fit(Fitting(build), DATA, out=tmp_path / "extended", **SETTINGS)
     runs = [tl.fit(Fitting(build), DATA, out=tmp_path / name, **SETTINGS | {"steps": 20}) for name in ("extended", "b")]
     assert runs[0].history["train/lr"].loc[13:].tolist() == runs[1].history["train/lr"].loc[13:].tolist()
@@ -106,6 +121,7 @@ def sgd(recipe):
         (lambda recipe, lr: ([one := sgd(recipe)], [schedulers.StepLR(one, 1)]), r"tl.Phase\(optimizer, scheduler="),
         (lambda recipe, lr: tl.Phase(sgd(recipe), scheduler=schedulers.StepLR(sgd(recipe), 1)), "another optimiser"),
         (scheduled(schedulers.ReduceLROnPlateau), "tl.Plateau"),
+        (lambda recipe, lr: tl.Phase(one := sgd(recipe), schedulers.StepLR(one, 1)), "given as scheduler="),
         (lambda recipe, lr: [], "Return an optimiser"),
     ],
 )

@@ -23,7 +23,7 @@ from .previews import Preview
 from .recipe import Recipe, overrides
 from .settings import badness, monitored_name
 
-# %% ../../../nbs/engine/contract/04_callbacks.ipynb #e602a6c7
+# %% ../../../nbs/engine/contract/04_callbacks.ipynb #537924f8
 @dataclass
 class Training:
     """The run as its callbacks see it. Only `rank` differs between the processes."""
@@ -39,13 +39,26 @@ class Training:
     _requests: dict[Any, Any] = field(default_factory=dict, repr=False)
     _logged: dict[str, Any] = field(default_factory=dict, repr=False)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_logged" in vars(self):  # the last field, so `__init__` is over
+            raise AttributeError(
+                f"Assigning to training.{name} would not change the run. Ask with training.set(lr=...), "
+                "training.stop(reason) or training.save(), and keep values of your own on the callback."
+            )
+        super().__setattr__(name, value)
+
+    def _show(self, **values: Any) -> None:
+        """How the loop updates what the callbacks see."""
+        vars(self).update(values)
+
     def stop(self, reason: str = "a callback stopped it") -> None:
         """Make this step the last. The run ends as "finished", with `reason` as `run.reason`."""
         self._requests.setdefault("stop", str(reason) or "a callback stopped it")
 
     def set(self, *, lr: float) -> None:
         """Use this learning rate from the next update on. The schedule still multiplies it."""
-        self.lr = self._requests["lr"] = real_number("lr", lr.item() if isinstance(lr, Tensor) else lr, allow_low=True)
+        self._requests["lr"] = real_number("lr", lr.item() if isinstance(lr, Tensor) else lr, allow_low=True)
+        self._show(lr=self._requests["lr"])
 
     def save(self) -> None:
         """Write a checkpoint of this step, which is never pruned."""
@@ -95,7 +108,7 @@ class Callback:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take back what `state_dict` gave."""
 
-# %% ../../../nbs/engine/contract/04_callbacks.ipynb #ab417163
+# %% ../../../nbs/engine/contract/04_callbacks.ipynb #d75b51bd
 class PatientCallback(Callback):
     """Calls `act` whenever `patience` validations in a row have not beaten the best by more than `min_delta`."""
 
@@ -112,7 +125,8 @@ class PatientCallback(Callback):
         raise NotImplementedError
 
     def after_validation(self, training: Training) -> None:
-        name = monitored_name(monitor := self.monitor or training.monitor)
+        is_the_runs = self.monitor in (None, monitored_name(training.monitor))  # then so is its "max:"
+        name = monitored_name(monitor := training.monitor if is_the_runs else str(self.monitor))
         if name not in training.metrics:
             if name.startswith("train/") and "train/loss" not in training.metrics:
                 return  # no step has been logged yet
@@ -172,7 +186,7 @@ class Plateau(PatientCallback):
         if training.lr > self.min_lr:
             training.set(lr=max(training.lr * self.factor, self.min_lr))
 
-# %% ../../../nbs/engine/contract/04_callbacks.ipynb #43a15f1b
+# %% ../../../nbs/engine/contract/04_callbacks.ipynb #ea21ba45
 def checked_callbacks(given: Any, has_validation: bool) -> tuple[Callback, ...]:
     callbacks = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
     for callback in callbacks:
@@ -183,8 +197,12 @@ def checked_callbacks(given: Any, has_validation: bool) -> tuple[Callback, ...]:
             raise ValueError(f"callbacks has a {name}. Give a list of instances of subclasses of tl.Callback.")
         if isinstance(callback, PatientCallback) and not has_validation:
             raise ValueError(f"{name} acts after validations, and there is no validation data. Pass valid.")
+        if overrides(callback, Callback, "after_validation") and not has_validation:
+            warnings.warn(f"{name}.after_validation is never called without validation data. Pass valid.", stacklevel=1)
         if overrides(callback, Callback, "state_dict") != overrides(callback, Callback, "load_state_dict"):
             raise ValueError(f"{name} has only one of state_dict and load_state_dict. A resume needs both.")
+        if not isinstance(callback.state_dict(), Mapping):
+            raise ValueError(f"{name}.state_dict must return a dict of tensors and plain values.")
         for method in dir(callback):
             is_like_an_event = method.startswith(("on_", "before_", "after_")) and method not in EVENTS
             if is_like_an_event and inspect.isfunction(getattr(type(callback), method, None)):

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['check_recipe', 'checked_job', 'Setup', 'with_changes']
 
-# %% ../../../nbs/engine/session/00_arguments.ipynb #ce83fd8a
+# %% ../../../nbs/engine/session/00_arguments.ipynb #1b4e6299
 import os
 import re
 import time
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,7 +20,7 @@ from torch import nn
 from ..base.processes import Group, launched_together
 from ..base.seeds import borrowed_generators
 from ..contract.callbacks import checked_callbacks
-from ..contract.recipe import Recipe, at
+from ..contract.recipe import Recipe, at, overrides
 from ..contract.settings import Settings, in_seconds, make_settings, monitored_name
 from ..data.loading import check_data, try_batch
 from ..data.order import Examples
@@ -28,7 +29,7 @@ from ..train.job import Job
 from ..train.optimizers import phases_of
 from ..train.phases import why_lockstep
 
-# %% ../../../nbs/engine/session/00_arguments.ipynb #330c7d8e
+# %% ../../../nbs/engine/session/00_arguments.ipynb #e99b15b5
 def check_recipe(recipe: object) -> None:
     if isinstance(recipe, type):
         raise ValueError(f"recipe is the class {recipe.__name__}. Pass an instance: {recipe.__name__}().")
@@ -41,6 +42,8 @@ def check_recipe(recipe: object) -> None:
         raise ValueError(f"{name} has no trainable parameters. Assign its networks to attributes in __init__.")
     if any(map(nn.parameter.is_lazy, recipe.parameters())):
         raise ValueError(f"{name} has lazy layers without a size. Call its loss on one batch before fit.")
+    if hasattr(recipe, "configure_optimizers") and not overrides(recipe, Recipe, "optimizers"):
+        warnings.warn(f"{name}.configure_optimizers is not called. Name it optimizers(self, lr).", stacklevel=1)
 
 
 def _check_devices(job: Job) -> None:

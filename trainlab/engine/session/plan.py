@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LEFT_HALF_TRAINED', 'Plan', 'decide', 'begin']
 
-# %% ../../../nbs/engine/session/02_plan.ipynb #24aa92d0
+# %% ../../../nbs/engine/session/02_plan.ipynb #f69ff7e5
 import math
 import platform
 import subprocess
@@ -15,13 +15,13 @@ from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from ... import __version__
 from ..base.config import printable
 from ..base.files import read_json, remove_folder, whole_folder, write_json
 from ..base.presets import Preset
-from ..contract.callbacks import describe_callbacks
+from ..contract.callbacks import Callback, PatientCallback, describe_callbacks
 from ..contract.recipe import Recipe, overrides
 from ..contract.settings import settings_at
 from .rebuild import builtin_of
@@ -29,15 +29,25 @@ from ..store.checkpoints import Checkpoints
 from ..store.directory import FORMAT, step_folders
 from ..store.export import WEIGHTS
 from ..store.history import append_start
-from ..store.identity import Change, config_of, differences, identify, side_by_side
+from trainlab.engine.store.identity import (
+    Change,
+    config_of,
+    differences,
+    digest_callbacks,
+    identify,
+    renew,
+    side_by_side,
+)
 from ..store.reader import RunReader
 from ..store.requests import with_rate
 from ..store.weights import load_fitting, load_state, match, own_state, read_weights_file, save_state
+from ..train.events import leftovers_of_callbacks
 from ..train.job import Job
 from ..train.phases import why_lockstep
 
-# %% ../../../nbs/engine/session/02_plan.ipynb #135ae9d5
+# %% ../../../nbs/engine/session/02_plan.ipynb #0398c83d
 LEFT_HALF_TRAINED = WeakKeyDictionary[Recipe, Path]()  # by a run that failed in this process
+_USED_CALLBACKS = WeakValueDictionary[int, Callback]()  # by id, since a dataclass cannot be hashed
 
 
 @dataclass
@@ -68,8 +78,7 @@ def decide(job: Job, overwrite: bool, allow_changes: bool, micro_batch_given: bo
         plan.changes.append(Change("steps", str(old_steps), str(steps)))
     if plan.changes and not allow_changes:
         raise _refusal(job, plan.changes)
-    if (callbacks := describe_callbacks(job.callbacks)) != record.get("callbacks", ""):
-        plan.changes.append(Change("callbacks", record.get("callbacks") or "(none)", callbacks or "(none)"))
+    plan.changes += _changed_callbacks(job, record, allow_changes)
     if record.get("last_step") == job.start and not (allow_changes and (plan.changes or steps > old_steps)):
         plan.reason = record["reason"]
     if plan.reason and record["status"] == "finished":
@@ -88,6 +97,16 @@ def decide(job: Job, overwrite: bool, allow_changes: bool, micro_batch_given: bo
     _resume(job, plan, old_steps)
     _choose_micro_batch(job, plan, record, micro_batch_given)
     return plan
+
+
+def _changed_callbacks(job: Job, record: dict[str, Any], allow_changes: bool) -> list[Change]:
+    old, new = record.get("callbacks") or "(none)", describe_callbacks(job.callbacks) or "(none)"
+    if old != new:
+        return [Change("callbacks", old, new)]
+    was_ended_by_them = record.get("last_step") == job.start
+    if was_ended_by_them and allow_changes and record["callbacks_digest"] != digest_callbacks(job.callbacks):
+        return [Change("callbacks", old, f"{new} (edited)")]
+    return []
 
 
 def _refusal(job: Job, changes: list[Change]) -> ValueError:
@@ -126,6 +145,11 @@ def _start_afresh(job: Job, plan: Plan, overwrite: bool) -> None:
         plan.messages.append(f"Starting {directory.path} again, {why}.")
     if not Checkpoints(directory.checkpoints).steps() and LEFT_HALF_TRAINED.pop(job.recipe, None) == directory.path:
         plan.messages.append(_rewind(job))
+    plan.messages += [
+        f"{type(callback).__name__} starts with the state that an earlier run left. Build it afresh for a clean start."
+        for callback in job.callbacks
+        if id(callback) in _USED_CALLBACKS and not isinstance(callback, PatientCallback) and callback.state_dict()
+    ]
     if job.settings.init_from is not None:
         plan.messages.append(_initialise(job, Path(job.settings.init_from).expanduser()))
 
@@ -191,7 +215,7 @@ def _initialise(job: Job, source: Path) -> str:
     job.recipe.load_state_dict(fitting, strict=False)
     return f"Took {len(fitting)} tensors from {source}." + (f" Unmatched:{listing}" if unmatched else "")
 
-# %% ../../../nbs/engine/session/02_plan.ipynb #b42a9d19
+# %% ../../../nbs/engine/session/02_plan.ipynb #64f0175a
 def _git_commit() -> str | None:
     try:
         answer = subprocess.run(["git", "rev-parse", "HEAD"], capture_output=True, text=True, timeout=5, check=True)
@@ -242,6 +266,7 @@ def _new_record(job: Job, plan: Plan) -> dict[str, Any]:
         "changes": changes + [{"step": job.start, **asdict(change)} for change in plan.changes],
         "steering": steering,
         "callbacks": describe_callbacks(job.callbacks),
+        "callbacks_digest": digest_callbacks(job.callbacks),
         "reason": plan.reason,
         "last_step": job.start if plan.reason else None,
         "settings_by_start": job.settings.holding_after(job.start, earlier.get("settings_by_start", [])),
@@ -277,7 +302,7 @@ def begin(job: Job, plan: Plan) -> None:
     if not job.start or any(change.what not in _HARMLESS for change in plan.changes):
         _save_assets(job)
     if plan.changes or not job.start:
-        write_json(directory.identity_file, plan.identity)
+        renew(directory.identity_file, plan.identity)
     if not job.start:
         _save_initial(job)
     _remove_leftovers(job, plan)
@@ -285,6 +310,10 @@ def begin(job: Job, plan: Plan) -> None:
         remove_folder(aside := directory.checkpoints / f"damaged-step-{step}")
         (directory.checkpoints / f"step-{step}").rename(aside)
         _warn(job, f"{damage}. It is now {aside.name}, and training resumes from step {job.start}.")
+    if any(change.what == "callbacks" for change in plan.changes):
+        for text in leftovers_of_callbacks(job):
+            _warn(job, text)
+    _USED_CALLBACKS.update({id(callback): callback for callback in job.callbacks})
     if append_start(directory.metrics_file, job.start):
         _warn(job, f"{directory.metrics_file} ended in half a line, which is dropped.")
     write_json(directory.progress_file, {"step": job.start, "activity": "starting"})

@@ -71,7 +71,7 @@ def _recall(job: Job) -> tuple[dict[str, Any], float, Due]:
     done = Due(save=True, validate=store.is_validated(job.start), preview=has_previews)
     return job.directory.record(), min(store.scores(job.settings.monitor).values(), default=math.inf), done
 
-# %% ../../../nbs/engine/train/10_active.ipynb #af6da1b2
+# %% ../../../nbs/engine/train/10_active.ipynb #9ec4f325
 _NOTHING = Due()
 
 
@@ -98,7 +98,7 @@ class ActiveRun:
         if job.settings.compile:
             cleanup.enter_context(compiled(self.trainer.recipe))
         self.events = Events(job, self.trainer, self.rates, self.writer)
-        self.events.training.reason = record.get("reason")  # if the run failed after a callback had ended it
+        self.events.set_reason(record.get("reason"))  # if the run failed after a callback had ended it
         if self.events.heard_validation != job.start and job.callbacks:
             self._done = self._done._replace(validate=False)
         self._recorded = (record["steering"], record.get("reason"))
@@ -167,7 +167,7 @@ class ActiveRun:
             self._profiler.start(steps, self.inbox.take("profile"))
         if asked.keys() & {"stop", "time_limit"} and not self.is_over:
             self.is_stopped = True
-            self.events.training.reason = None if "stop" in asked else "the time limit was reached"
+            self.events.set_reason(None if "stop" in asked else "the time limit was reached")
             return Due(save=True, snapshot=due.snapshot)
         must_save = due.save or self.events.wants_save or bool(asked.keys() & {"save", "save_every"})
         return due._replace(save=must_save, preview=due.preview or "preview" in asked)

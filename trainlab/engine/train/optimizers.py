@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Converter', 'Rates', 'AdamShortCut', 'unconverted', 'ActiveOptimizer', 'Optimizers', 'phases_of']
 
-# %% ../../../nbs/engine/train/03_optimizers.ipynb #b83f2270
+# %% ../../../nbs/engine/train/03_optimizers.ipynb #8e666414
+import copy
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Adam, AdamW, Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from ..contract.recipe import Phase, Recipe, overrides
 from ..contract.settings import Settings, rate_factor
@@ -176,7 +177,7 @@ def _laid_out_like(parameter: Tensor, value: Any) -> Any:
         return torch.empty_like(parameter, dtype=value.dtype).copy_(value)
     return value
 
-# %% ../../../nbs/engine/train/03_optimizers.ipynb #088496bd
+# %% ../../../nbs/engine/train/03_optimizers.ipynb #f24c9540
 class Optimizers:
     """The optimisers and schedulers of one phase."""
 
@@ -223,16 +224,35 @@ class Optimizers:
         """Go on after `turns` updates."""
         for member, state in zip(self.members, [saved, *saved.get("more", {}).values()], strict=False):
             member.restore(state, convert)
-        if self._schedulers and saved.get("schedulers", {}).get("as_built") == self._as_built:
-            self._own_rates = saved["schedulers"]["rates"]
-            for scheduler, state in zip(self._schedulers, saved["schedulers"]["states"], strict=True):
-                scheduler.load_state_dict(state)
-        elif self._schedulers:
-            with warnings.catch_warnings(action="ignore"):  # PyTorch expects an update before each of these steps
-                for _ in range(turns):
-                    self.step_schedulers()
+        if self._schedulers:
+            self._restore_schedulers(saved.get("schedulers", {}), turns)
 
-# %% ../../../nbs/engine/train/03_optimizers.ipynb #ab9562eb
+    def _restore_schedulers(self, saved: Mapping[str, Any], turns: int) -> None:
+        """Schedulers that are the same take their saved state. Others are stepped forward from their start."""
+        if saved.get("as_built") == self._as_built:
+            start = copy.deepcopy(self._schedulers_state())
+            self._load_schedulers(saved)
+            if not any(map(_has_another_function, self._schedulers)):
+                return
+            self._load_schedulers(start)
+        with warnings.catch_warnings(action="ignore"):  # PyTorch expects an update before each of these steps
+            for _ in range(turns):
+                self.step_schedulers()
+
+    def _load_schedulers(self, saved: Mapping[str, Any]) -> None:
+        self._own_rates = saved["rates"]
+        for scheduler, state in zip(self._schedulers, saved["states"], strict=True):
+            scheduler.load_state_dict(state)
+
+
+def _has_another_function(scheduler: LRScheduler) -> bool:
+    """A `LambdaLR`'s function is not in its state, so a new one shows only in the rate that it gives."""
+    if isinstance(scheduler, LambdaLR) and (step := scheduler.last_epoch) >= 0:
+        rates = [base * factor(step) for base, factor in zip(scheduler.base_lrs, scheduler.lr_lambdas, strict=True)]
+        return rates != scheduler.get_last_lr()
+    return any(map(_has_another_function, getattr(scheduler, "_schedulers", ())))  # a sequence or a chain of them
+
+# %% ../../../nbs/engine/train/03_optimizers.ipynb #6066b675
 def phases_of(recipe: Recipe, lr: float) -> Mapping[str, Phase]:
     given: Any = recipe.optimizers(lr)
     if not overrides(recipe, Recipe, "optimizers") and isinstance(given, Optimizer):
@@ -261,6 +281,8 @@ def _check_phase(name: str, phase: Phase, names: Mapping[Any, str]) -> None:
         raise ValueError(f"The optimiser {name!r} must hold trainable parameters, and only the recipe's own.")
     if twice := sorted(names[parameter] for parameter, count in held.items() if count > 1):
         raise ValueError(f"{twice[0]} is in two optimisers of {name!r}, so it would move twice. Leave it in one.")
+    if phase.loss is not None and not callable(phase.loss):
+        raise ValueError(f"The loss of {name!r} is a {type(phase.loss).__name__}. A scheduler is given as scheduler=.")
     for scheduler in phase.schedulers:
         kind = type(scheduler).__name__
         if isinstance(scheduler, ReduceLROnPlateau):
