@@ -158,7 +158,7 @@ def dashboard() -> None:
         cells=[nbformat.v4.new_code_cell(c) for c in (cell, "print(json.dumps(found))")]
     )
     found = json.loads(nbclient.execute(notebook, cwd=str(HERE), kernel_name="python3").cells[1].outputs[0].text)
-    show("… with the dashboard live and TensorBoard on / without", found["on"], found["off"], "≤ 1.05")
+    show("… ours with the dashboard live and TensorBoard on / without", found["on"], found["off"], "≤ 1.05")
 
 
 PLAIN_SCRIPT = """
