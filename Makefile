@@ -35,6 +35,7 @@ export: $(READY)
 	grep -rl --include='*.ipynb' '"output_type"' nbs | xargs -r $(BIN)/jupyter nbconvert --clear-output
 	$(BIN)/nbdev-clean
 	$(BIN)/nbdev-export
+	@touch $(READY)  # nbdev writes pyproject.toml again, unchanged, which is no reason to reinstall
 
 bench: $(READY) .venv/peers
 	PYTHONPATH=.venv/peers $(BIN)/python benchmarks/speed
