@@ -915,6 +915,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                    'trainlab/engine/store/checkpoints.py'),
                                                    'trainlab.engine.store.checkpoints.Checkpoints.load': ( 'engine/store/checkpoints.html#checkpoints.load',
                                                                                                            'trainlab/engine/store/checkpoints.py'),
+                                                   'trainlab.engine.store.checkpoints.Checkpoints.load_optional': ( 'engine/store/checkpoints.html#checkpoints.load_optional',
+                                                                                                                    'trainlab/engine/store/checkpoints.py'),
                                                    'trainlab.engine.store.checkpoints.Checkpoints.path': ( 'engine/store/checkpoints.html#checkpoints.path',
                                                                                                            'trainlab/engine/store/checkpoints.py'),
                                                    'trainlab.engine.store.checkpoints.Checkpoints.prune': ( 'engine/store/checkpoints.html#checkpoints.prune',

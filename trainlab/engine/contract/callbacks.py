@@ -125,8 +125,10 @@ class PatientCallback(Callback):
         raise NotImplementedError
 
     def after_validation(self, training: Training) -> None:
-        is_the_runs = self.monitor in (None, monitored_name(training.monitor))  # then so is its "max:"
-        name = monitored_name(monitor := training.monitor if is_the_runs else str(self.monitor))
+        monitor = self.monitor
+        if monitor is None or monitor == monitored_name(training.monitor):
+            monitor = training.monitor  # with its "max:", if it has one
+        name = monitored_name(monitor)
         if name not in training.metrics:
             if name.startswith("train/") and "train/loss" not in training.metrics:
                 return  # no step has been logged yet

@@ -85,6 +85,10 @@ class Checkpoints:
             self.require_intact(step, f"{name}.safetensors")
         return load_state(self.path(step) / f"{name}.safetensors", mapped)
 
+    def load_optional(self, step: int, name: str, verify: bool = True) -> dict[str, Any]:
+        """A file that only some checkpoints have, such as the callbacks' state. It is empty for the others."""
+        return self.load(step, name, verify) if self.has(step, name) else {}
+
     def annotate(self, step: int, metrics: Mapping[str, float]) -> None:
         """Add the scores of a validation that came after the save."""
         if (folder := self.path(step)).is_dir():

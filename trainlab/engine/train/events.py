@@ -38,7 +38,7 @@ def _by_name(callbacks: Sequence[Callback]) -> dict[str, Callback]:
 def restore_callbacks(job: Job, step: int) -> dict[str, Any]:
     """Give the job's callbacks their state from checkpoint `step`. Returns its whole file, or {} if it has none."""
     store = Checkpoints(job.directory.checkpoints)
-    saved = store.load(step, "callbacks") if step and store.has(step, "callbacks") else {}
+    saved = store.load_optional(step, "callbacks") if step else {}
     for name, callback in _by_name(job.callbacks).items():
         if name in saved.get("states", {}):
             callback.load_state_dict(saved["states"][name])
@@ -50,14 +50,14 @@ def restore_callbacks(job: Job, step: int) -> dict[str, Any]:
 def leftovers_of_callbacks(job: Job) -> Iterator[str]:
     """Warnings for a job whose callbacks differ from those that wrote its checkpoint."""
     store = Checkpoints(job.directory.checkpoints)
-    switched = store.load(job.start, "requires_grad") if store.has(job.start, "requires_grad") else {}
+    switched = store.load_optional(job.start, "requires_grad")
     for flag, word in ((False, "frozen"), (True, "unfrozen")):
         if names := [name for name, requires_grad in switched.items() if requires_grad is flag]:
             yield (
                 f"A callback had left {', '.join(names):.200} {word} at step {job.start}. That holds until a callback "
                 f"calls requires_grad_({not flag}) on them, for instance in on_start."
             )
-    states = store.load(job.start, "callbacks")["states"] if store.has(job.start, "callbacks") else {}
+    states = store.load_optional(job.start, "callbacks").get("states", {})
     before = Counter(name.split()[0] for name, state in states.items() if state)
     for name, count in Counter(type(callback).__name__ for callback in job.callbacks).items():
         if before[name] not in (0, count):

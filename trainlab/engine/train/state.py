@@ -185,7 +185,7 @@ class TrainingState:
     def restore(self, store: Checkpoints, step: int) -> None:
         """Take the optimisers and the averages from a checkpoint, whose weights the recipe was built with."""
         load = partial(store.load, step, verify=False, mapped=self.is_sharded)  # a rank reads only its own shard
-        for name, flag in load("requires_grad").items() if store.has(step, "requires_grad") else ():
+        for name, flag in store.load_optional(step, "requires_grad", verify=False).items():
             if name in self._parameters:
                 self._parameters[name].requires_grad_(flag)
         self.follow_requires_grad()
