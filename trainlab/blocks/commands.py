@@ -17,7 +17,7 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 
 from .files import Location, absolute
-from ..engine.base.config import C, whole_number
+from ..engine.base.config import C, printable, say, whole_number
 from ..engine.base.files import read_json
 from ..engine.base.processes import default_device
 from ..engine.base.seeds import borrowed_generators, seed_all
@@ -121,7 +121,7 @@ def describe_problems(problems: Sequence[Mapping[str, str]], source: str, recipe
     """Without `recipe`, nothing is usable, and `check` would say no more than this."""
     lines = "".join(f"\n  {problem['place']}: {problem['reason']}" for problem in problems[:10])
     more = f"\n`trainlab check {recipe}` lists them all." if recipe else "\n  and so on: none is usable."
-    return f"{len(problems):,} unusable item(s) in {source}:{lines}{more * (len(problems) > 10)}"
+    return printable(f"{len(problems):,} unusable item(s) in {source}:{lines}{more * (len(problems) > 10)}")
 
 
 def tolerate(
@@ -133,4 +133,4 @@ def tolerate(
         remedy = "\nThat is too many to skip. Mend or remove them, or raise --max-skipped." * bool(share and usable)
         raise ValueError(describe_problems(problems, source, recipe) + remedy)
     if problems and not quietly:
-        print("Skipping " + describe_problems(problems, source, recipe))
+        say("Skipping " + describe_problems(problems, source, recipe))

@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .pretrained import from_pretrained, model_file, model_source
+from ..engine.base.config import say
 from ..engine.base.seeds import borrowed_generators
 
 RANDOM = "random"
@@ -97,7 +98,7 @@ def first_available(names: str, layer: int | None, role: str, load: Callable[...
         try:
             load(name, layer, role)
         except (ValueError, OSError) as error:
-            print(f"Going without {name}: {str(error):.160}")
+            say(f"Going without {name}: {str(error):.160}")
         else:
             return name
     return last

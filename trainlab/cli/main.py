@@ -67,12 +67,10 @@ def as_lines(result: dict[str, Any], indent: str = "") -> Iterator[str]:
         elif isinstance(value, list) and value and isinstance(value[0], dict | str):
             yield f"{indent}{name}"
             for entry in value:
-                yield f"{indent}  " + printable(
-                    entry if isinstance(entry, str) else ": ".join(map(str, entry.values()))
-                )
+                yield f"{indent}  " + (entry if isinstance(entry, str) else ": ".join(map(str, entry.values())))
         elif value is not None:
             text = (", ".join(map(str, value)) or "none") if isinstance(value, list) else str(value)
-            yield f"{indent}{name:{width}}  " + (f"{value:.4g}" if isinstance(value, float) else printable(text))
+            yield f"{indent}{name:{width}}  " + (f"{value:.4g}" if isinstance(value, float) else text)
 
 # %% ../../nbs/cli/03_main.ipynb #24b6f998
 def _dispatch(words: list[str]) -> dict[str, Any]:
@@ -92,9 +90,9 @@ def _dispatch(words: list[str]) -> dict[str, Any]:
 def _explain(error: Exception) -> int:
     in_training = any(note.startswith(FAILED_NOTE) for note in getattr(error, "__notes__", []))
     if in_training or not isinstance(error, ValueError | OSError | RunFailed):
-        traceback.print_exception(error)
+        print(printable("".join(traceback.format_exception(error))), end="", file=sys.stderr)
         return 1
-    print(f"trainlab: {error}", file=sys.stderr)
+    print(printable(f"trainlab: {error}"), file=sys.stderr)
     return 1 if isinstance(error, RunFailed) else 2
 
 
@@ -120,5 +118,5 @@ def main(argv: list[str] | None = None) -> int:
         return status
     if os.environ.get("RANK", "0") == "0" or "LOCAL_RANK" not in os.environ:  # under a launcher, one rank speaks
         lines = as_lines({name: value for name, value in result.items() if name != "metrics"})
-        print(as_json(result) if wants_json else "\n".join(lines))
+        print(as_json(result) if wants_json else printable("\n".join(lines)))
     return 0 if result.get("ok", True) else 1

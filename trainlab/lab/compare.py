@@ -17,10 +17,11 @@ from typing import Any
 
 import pandas as pd
 
-from ..engine.base.files import read_json
+from ..engine.base.config import printable
 from ..engine.base.seeds import borrowed_generators, seed_all
 from ..engine.session.fit import fit
 from ..engine.session.run import Run
+from ..engine.store.identity import read_identity
 from ..engine.store.reader import settings_of
 from .curves import draw_comparison
 from .media import as_text, picture_html, previews_html, table_html
@@ -41,7 +42,7 @@ def runs(folder: Location = "runs") -> pd.DataFrame:
                 facts = {"status": run.status, "step": run.step, "parent": run.parent and run.parent["path"]}
                 rows[os.path.relpath(home, root)] = facts | run.latest | settings_of(run) | {"path": home}
             except (ValueError, KeyError, OSError) as error:
-                warnings.warn(f"Leaving out {home}: {error}", stacklevel=2)
+                warnings.warn(printable(f"Leaving out {home}: {error}"), stacklevel=2)
     table = pd.DataFrame(list(rows.values()), index=pd.Index(list(rows), name="run"))
     return table if rows else table.reindex(columns=["status", "step", "path"])
 
@@ -76,9 +77,11 @@ class Comparison:
 
 
 def _from_code(run: Run) -> dict[str, str]:
-    identity = read_json(run.directory.identity_file) if run.directory.identity_file.exists() else {}
+    identity = read_identity(run.directory.identity_file) if run.directory.identity_file.exists() else {}
     code = {f"code of {name}": f"version {own['bytecode'][:6]}" for name, own in identity.get("code", {}).items()}
-    return {name: value for name, value in identity.get("values", {}).items() if name != "self.config"} | code
+    values = identity.get("values", {})
+    shown_elsewhere = {"self.config", *(name.rpartition("[")[0] for name in values)}
+    return {name: value for name, value in values.items() if name not in shown_elsewhere} | code
 
 
 def compare(

@@ -32,7 +32,7 @@ def headline(run: RunReader) -> str:
     progress = run.directory.progress()
     activity = "saving and stopping" if run.directory.stop_file.exists() else progress.get("activity", "starting")
     left = progress.get("seconds_left")
-    return f"{activity}, {where}" + (f", {duration(left)} left" if left else "")
+    return f"{printable(activity)}, {where}" + (f", {duration(left)} left" if left else "")
 
 
 def latest_figures(run: RunReader) -> str:

@@ -23,6 +23,7 @@ import numpy as np
 import PIL.Image
 
 from ..engine.base.files import read_json, write_json
+from ..engine.base.locks import try_flock
 from ..engine.contract.previews import SavedPreview
 from ..engine.store.reader import RunReader, settings_of
 
@@ -172,7 +173,8 @@ def copy_run(run: RunReader, spec: str, follow: bool) -> None:
     folder, state = run.directory.trackers / name, run.directory.trackers / f"{name}.json"
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / ".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+        while try_flock(lock.fileno(), fcntl.LOCK_EX) is False:
+            time.sleep(0.1)
         cursor = read_json(state) if state.exists() else {"id": os.urandom(6).hex()}
         where = [os.environ.get(f"WANDB_{key}") for key in ("MODE", "ENTITY", "PROJECT", "BASE_URL") if name == "wandb"]
         if cursor.get("where") != where:  # what went to an offline folder or another project has not arrived here

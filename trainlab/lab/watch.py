@@ -15,6 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
+from ..engine.base.config import say
 from ..engine.store.reader import RunReader
 from .busy import kernel_shell
 from .console import Bar, Lines, status_line
@@ -62,7 +63,7 @@ def watch(run: RunReader) -> View:
 # %% ../../nbs/lab/05_watch.ipynb #ec013045
 def show(run: RunReader, unless_just_shown: bool = False, interactive: bool = False) -> None:
     if (shell := kernel_shell()) is None:
-        print(f"{run.path}: {status_line(run)}")
+        say(f"{run.path}: {status_line(run)}")
         return
     if unless_just_shown and _watched_in_cell.pop(run.path, None) == shell.execution_count:
         return

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['C', 'Count', 'Counts', 'Whole', 'Positive', 'NonNegative', 'Share', 'alternatives', 'convert', 'whole_number',
-           'real_number', 'at_least', 'between', 'check_fields', 'printable', 'nearest']
+           'real_number', 'at_least', 'between', 'check_fields', 'printable', 'say', 'listing', 'nearest']
 
 # %% ../../../nbs/engine/base/01_config.ipynb #c6fe2fff
 import difflib
@@ -131,6 +131,17 @@ def check_fields(config: Any) -> None:
 def printable(text: str) -> str:
     """`text` with its control characters spelt out, so that it cannot steer a terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+
+
+def say(*lines: str) -> None:
+    """Print lines that may hold the user's text, such as the name of a file."""
+    print(printable("\n".join(lines)), flush=True)
+
+
+def listing(names: Iterable[str], most: int = 8) -> str:
+    """Names for a message, which stays short however many there are."""
+    names = list(names)
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
 
 
 def nearest(word: str, known: Iterable[str]) -> str:

@@ -29,11 +29,18 @@ def _between_cpus(world: Any) -> Any:
     return dist.new_group(backend="gloo", timeout=_NO_LIMIT)
 
 
+@cache
+def _for_gradients(world: Any) -> Any:
+    """Gradients are sent during the backward pass, so they need a channel that the loss's own messages do not use."""
+    return dist.new_group(timeout=_NO_LIMIT)
+
+
 def _leave() -> None:
     """Gloo's threads abort a process that begins to exit while they are still tidying up after a message."""
     if dist.is_initialized():
         dist.destroy_process_group()
     _between_cpus.cache_clear()
+    _for_gradients.cache_clear()
 
 
 @dataclass
@@ -66,6 +73,10 @@ class Group:
         if self.size > 1:
             dist.all_reduce(tensor, group=self._process_group(tensor.is_cpu))
         return tensor
+
+    def begin_total(self, gradients: Tensor) -> Any:
+        """Start to sum over the ranks, in place. The sum is there once `wait` has been called on the result."""
+        return dist.all_reduce(gradients, group=_for_gradients(dist.group.WORLD), async_op=True)
 
     def count_collective(self) -> None:
         """Note that this rank is about to wait for the others. In a hang, the lowest count is to blame."""

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Loss', 'as_loss', 'Phase', 'collate', 'Recipe', 'overrides', 'Progress', 'progress', 'set_progress', 'at', 'gather',
-           'batch_noise', 'begin_training', 'evaluating']
+           'batch_noise', 'begin_training', 'own_modules', 'note_as_stock', 'modifications']
 
 # %% ../../../nbs/engine/contract/00_recipe.ipynb #8a3f6067
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -127,7 +127,7 @@ class Recipe(nn.Module):
         return {}
 
     def frozen_modules(self) -> Iterable[nn.Module]:
-        """Submodules that only help: kept in evaluation mode, and neither trained, saved nor averaged."""
+        """Submodules that only help: kept in evaluation mode, not trained or averaged, and saved only if they move."""
         return ()
 
     def networks(self) -> Iterable[nn.Module]:
@@ -217,21 +217,62 @@ def batch_noise(rows: int, shape: tuple[int, ...], purpose: str) -> Tensor:
     generator = torch.Generator().manual_seed(derive_seed(place.seed, "batch noise", purpose, place.step))
     return torch.randn(place.batch_size, *shape, generator=generator)[place.offset : place.offset + rows]
 
-# %% ../../../nbs/engine/contract/00_recipe.ipynb #17f17950
+# %% ../../../nbs/engine/contract/00_recipe.ipynb #67dc8ac4
+def _kept_in_evaluation(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        flags = [parameter.requires_grad for parameter in child.parameters()]
+        has_only_statistics = not flags and module.training and next(child.buffers(), None) is not None
+        if (flags and not any(flags)) or has_only_statistics:
+            yield from (inner for inner in child.modules() if not inner.training)
+        else:
+            yield from _kept_in_evaluation(child)
+
+
 def begin_training(recipe: Recipe) -> None:
-    recipe.train()
     for helper in recipe.frozen_modules():
         helper.requires_grad_(False).eval()
+    kept = list(_kept_in_evaluation(recipe))
+    recipe.train()
+    for module in kept:
+        module.training = False
+    for helper in recipe.frozen_modules():
+        helper.eval()
 
 
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode without gradients; each submodule's own mode comes back afterwards."""
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training
+def own_modules(recipe: Recipe) -> dict[str, nn.Module]:
+    """The recipe and its submodules by name, without the frozen helpers."""
+    helpers = {module for helper in recipe.frozen_modules() for module in helper.modules()}
+    return {name: module for name, module in recipe.named_modules() if module not in helpers}
+
+# %% ../../../nbs/engine/contract/00_recipe.ipynb #bc271ff9
+def _outline(recipe: Recipe) -> dict[str, str]:
+    """The class, the hooks and the plain attributes of each submodule, and any function that replaces a method."""
+    found = {}
+    for path, module in own_modules(recipe).items():
+        hooks = len(module._forward_hooks) + len(module._forward_pre_hooks)
+        found[path or "the recipe"] = type(module).__qualname__ + f" with {hooks} hook(s)" * bool(hooks)
+        for key, value in vars(module).items():
+            name = f"{path}.{key}".lstrip(".")
+            if isinstance(value, int | float | str) and key != "training" and not key.startswith("_"):
+                found[name] = repr(value)
+            elif callable(value) and not hasattr(value, "_torchdynamo_orig_callable"):
+                found[name] = getattr(value, "__qualname__", type(value).__qualname__)
+    return found
+
+
+def note_as_stock(recipe: Recipe) -> None:
+    vars(recipe)["_stock_outline"] = _outline(recipe)
+
+
+def modifications(recipe: Recipe) -> dict[str, str]:
+    """What has been changed in a recipe since `note_as_stock`, by name. A new plain attribute changes nothing."""
+    if (stock := vars(recipe).get("_stock_outline")) is None:
+        return {}
+    now, modules = _outline(recipe), own_modules(recipe)
+
+    def has_effect(name: str) -> bool:
+        path, _, key = name.rpartition(".")
+        return name in stock or name in modules or hasattr(type(modules.get(path)), key)
+
+    changed = (name for name in {**stock, **now} if stock.get(name) != now.get(name))
+    return {name: now.get(name, "(none)") for name in changed if has_effect(name)}

@@ -7,7 +7,6 @@ __all__ = ['Surroundings', 'pack', 'unpack']
 
 # %% ../../../nbs/engine/launch/00_job_pickle.ipynb #d63f8d20
 import ctypes
-import inspect
 import io
 import linecache
 import marshal
@@ -15,19 +14,19 @@ import mmap
 import pickle
 import sys
 import tempfile
-from collections import deque
-from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib.machinery import PathFinder
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, ModuleType
 from typing import IO, Any, Self
 
 import cloudpickle
 import numpy as np
 import torch
+from torch.nn.utils.parametrize import is_parametrized
 
-from ..store.fingerprint import is_library_file
+from ..base.objects import is_library_file, reachable
+from ..train.runtime import set_tf32_switches, tf32_switches
 
 # %% ../../../nbs/engine/launch/00_job_pickle.ipynb #756f2523
 _CUDNN = "torch.backends.cudnn"  # by name, because cloudpickle cannot send code that mentions this module
@@ -36,7 +35,7 @@ _CUDNN = "torch.backends.cudnn"  # by name, because cloudpickle cannot send code
 @dataclass
 class Surroundings:
     dtype: torch.dtype
-    matmul: str
+    tf32: dict[str, str]
     deterministic: tuple[bool, bool]
     cudnn: dict[str, bool]
     cells: dict[str, Any]
@@ -45,7 +44,7 @@ class Surroundings:
     def capture(cls) -> Self:
         return cls(
             torch.get_default_dtype(),
-            torch.get_float32_matmul_precision(),
+            tf32_switches(),
             (torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()),
             {name: getattr(sys.modules[_CUDNN], name) for name in ("benchmark", "deterministic")},
             {name: entry for name, entry in list(linecache.cache.items()) if len(entry) == 4 and entry[1] is None},
@@ -53,7 +52,7 @@ class Surroundings:
 
     def restore(self) -> None:
         torch.set_default_dtype(self.dtype)
-        torch.set_float32_matmul_precision(self.matmul)
+        set_tf32_switches(self.tf32)
         if self.deterministic[0]:
             torch.use_deterministic_algorithms(True, warn_only=self.deterministic[1])
         for name, value in self.cudnn.items():
@@ -105,6 +104,8 @@ class _Pickler(cloudpickle.Pickler):
             return np.memmap, (thing.filename, thing.dtype, mode, thing.offset, thing.shape, order)
         if type(thing) is np.memmap or (type(thing) is np.ndarray and not thing.flags.forc):
             return np.asarray, (np.ascontiguousarray(thing),)
+        if isinstance(thing, torch.nn.Module) and is_parametrized(thing):  # PyTorch refuses, as its class has no name
+            return object.__new__, (type(thing),), vars(thing)
         if isinstance(thing, CodeType):  # cloudpickle would drop the name of its file, which tracebacks need
             return marshal.loads, (marshal.dumps(thing),)
         if isinstance(thing, io.TextIOWrapper) and thing not in (sys.stdout, sys.stderr):
@@ -112,31 +113,8 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(thing)
 
 # %% ../../../nbs/engine/launch/00_job_pickle.ipynb #992502e6
-def _parts(name: str, thing: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(thing, dict | list | tuple):
-        yield from ((f"{name}[{k!r}]", v) for k, v in (thing.items() if isinstance(thing, dict) else enumerate(thing)))
-    elif isinstance(thing, MethodType):
-        yield from ((name, thing.__self__), (name, thing.__func__))
-    elif isinstance(thing, FunctionType):
-        if not is_library_file(thing.__code__.co_filename):
-            with suppress(ValueError):
-                found = inspect.getclosurevars(thing)
-                yield from ((f"{thing.__qualname__}'s {k}", v) for k, v in {**found.globals, **found.nonlocals}.items())
-    elif not isinstance(thing, ModuleType) and (attributes := getattr(thing, "__dict__", None)) is not None:
-        yield from ((f"{name}.{k}", v) for k, v in {**attributes.get("_modules", {}), **attributes}.items())
-        yield from ((kind.__name__, kind) for kind in type(thing).__mro__[:-1])
-
-
 def _name_of(wanted: Any, job: Any) -> str | None:
-    waiting, seen = deque(vars(job).items()), set[int]()
-    while waiting and len(seen) < 1_000_000:
-        name, thing = waiting.popleft()
-        if thing is wanted:
-            return name
-        if id(thing) not in seen:
-            seen.add(id(thing))
-            waiting.extend(_parts(name, thing))
-    return None
+    return next((name for name, thing in reachable(vars(job), most=1_000_000) if thing is wanted), None)
 
 # %% ../../../nbs/engine/launch/00_job_pickle.ipynb #d8afc8b4
 def pack(job: Any) -> IO[bytes]:

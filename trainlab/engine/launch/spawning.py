@@ -16,7 +16,7 @@ from typing import IO
 
 import torch
 
-from ..store.directory import Lock
+from ..base.locks import Lock
 from ..train.job import Job
 
 # %% ../../../nbs/engine/launch/04_spawning.ipynb #95542386
@@ -40,6 +40,7 @@ def spawn(job: Job, packed: IO[bytes], lock: Lock, *, dies_with_caller: bool) ->
     orders = {
         "path": str(job.directory.path),
         "job_file": packed.fileno(),
+        "lock": lock.descriptor,
         "processes": job.settings.processes,
         "caller": os.getpid() if dies_with_caller else None,
     }

@@ -19,8 +19,9 @@ import traceback
 from contextlib import suppress
 from importlib import import_module
 
+from ..base.locks import Lock, is_gone
 from ..base.signals import when_orphaned
-from ..store.directory import RunDirectory, explain_failure
+from ..store.directory import RunDirectory, explain_failure, is_replacing, record_failure
 from ..store.requests import ask_to_stop
 
 GRACE = 3.0  # seconds that the other ranks get, after one has died, to finish a checkpoint and say what they saw
@@ -33,17 +34,9 @@ def reserve_port() -> socket.socket:
     return holder
 
 # %% ../../../nbs/engine/launch/03_supervisor.ipynb #677d4a4a
-def _is_gone(process: int) -> bool:
-    try:
-        os.kill(process, 0)
-    except ProcessLookupError:
-        return True
-    return False
-
-
 def _keep_watch(directory: RunDirectory, process_ids: memoryview) -> None:
     # A rank that ends well clears its id first, so an id that is still there after its process has gone is a death.
-    while not any(process and _is_gone(process) and process in process_ids for process in process_ids):
+    while not any(process and is_gone(process) and process in process_ids for process in process_ids):
         if signal.SIGTERM in signal.sigpending():
             ask_to_stop(directory)
         time.sleep(0.1)
@@ -57,6 +50,8 @@ def supervise() -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     orders = json.loads(sys.argv[1])
     directory, processes = RunDirectory(orders["path"]), orders["processes"]
+    lock = Lock(orders["lock"])
+    directory.follow(lock.descriptor)
     if orders["caller"]:
         when_orphaned(orders["caller"], lambda: os.killpg(0, signal.SIGKILL))
     process_ids = memoryview(mmap.mmap(-1, 8 * processes)).cast("q")
@@ -79,6 +74,12 @@ def supervise() -> None:
     except BaseException as error:
         exits = {rank: failure.exitcode for rank, failure in getattr(error, "failures", {}).items()}
         cause = explain_failure(directory, exits) or f"The workers ended early:\n\n{traceback.format_exc()}"
-        directory.update_record(status="failed", error=cause)
+        was_replacing = is_replacing(directory)
+        record_failure(directory, cause)
+        if was_replacing and not orders["caller"]:  # nobody may be waiting to hear it
+            last_line = cause.strip().rpartition("\n")[2]
+            directory.warn(f"A run that was to overwrite this one failed before its first step: {last_line}")
     finally:
+        with suppress(OSError):
+            lock.withdraw_claim()
         os.killpg(0, signal.SIGKILL)  # ourselves, and anything that a recipe left running

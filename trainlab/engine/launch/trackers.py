@@ -16,6 +16,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..base.config import printable
 from ..store.directory import RunDirectory
 
 PATIENCE = 60.0  # seconds for which `fit` waits, after training, for its trackers to catch up
@@ -31,7 +32,7 @@ class TrackerProcess:
         if self.process.poll() is None:
             return f"{self.spec} has not caught up yet, and goes on by itself as process {self.process.pid}"
         last = self.log.read_text(errors="replace").strip().rpartition("\n")[2] if self.log.exists() else ""
-        return f"{self.spec} failed: {last} (see {self.log})" if self.process.returncode else None
+        return f"{self.spec} failed: {printable(last)} (see {self.log})" if self.process.returncode else None
 
 
 def start_tracker(directory: RunDirectory, spec: str, follow: bool = True) -> TrackerProcess:

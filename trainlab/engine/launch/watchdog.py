@@ -61,7 +61,7 @@ def watching_for_hangs(directory: RunDirectory, group: Group, timeout: float | N
         yield heartbeat
         return
     tick, over, training_thread = min(5.0, timeout / 4), threading.Event(), threading.get_ident()
-    sign_of_life, dump = directory.logs / ".pulse", directory.logs / f"hang-{group.rank}.txt"
+    dump = f"hang-{group.rank}.txt"
 
     def watch() -> None:
         beats, touched, own_silence, silence = -1, 0, 0.0, 0.0
@@ -73,6 +73,7 @@ def watching_for_hangs(directory: RunDirectory, group: Group, timeout: float | N
             beats, silence = heartbeat.beats, silence + tick
             allowance = (LENIENCE - 1) * timeout if heartbeat.is_slow_work else 0
             with suppress(OSError):
+                sign_of_life = directory.logs / ".pulse"
                 if own_silence <= allowance:
                     silence = 0.0
                     sign_of_life.touch()
@@ -80,14 +81,14 @@ def watching_for_hangs(directory: RunDirectory, group: Group, timeout: float | N
                     touched, silence = latest, 0.0
         try:
             stack = "".join(traceback.format_stack(sys._current_frames()[training_thread]))
-            write_json(dump.with_suffix(".json"), {"collectives": group.collectives, "stack": stack})
+            write_json(directory.logs / f"hang-{group.rank}.json", {"collectives": group.collectives, "stack": stack})
             time.sleep(3 * tick)  # for the other ranks' notes
             report_failure(directory, group.rank, account := describe_hang(directory, group.size, timeout))
             print(account, file=sys.stderr, flush=True)
         finally:
             os._exit(1)
 
-    with dump.open("w") as stacks:
+    with (directory.logs / dump).open("w") as stacks:
         (thread := threading.Thread(target=watch, daemon=True)).start()
         try:
             yield heartbeat
@@ -95,4 +96,4 @@ def watching_for_hangs(directory: RunDirectory, group: Group, timeout: float | N
             over.set()
             thread.join()
             faulthandler.cancel_dump_traceback_later()
-            dump.unlink(missing_ok=True)
+            (directory.logs / dump).unlink(missing_ok=True)

@@ -49,6 +49,7 @@ def work(directory: RunDirectory, job_file: int, supervisor: int, process_ids: m
     )
     try:
         group, job = Group.join(), unpack(job_file)
+        job.directory = directory  # which stays with this run, whatever happens to its name
         with watching_for_hangs(directory, group, job.settings.timeout) as heartbeat:
             train(job, group, heartbeat)
         if group.size > 1:

@@ -22,7 +22,7 @@ from ..base.seeds import borrowed_generators
 from ..contract.callbacks import checked_callbacks
 from ..contract.recipe import Recipe, at, overrides
 from ..contract.settings import Settings, in_seconds, make_settings, monitored_name
-from ..data.loading import check_data, try_batch
+from ..data.loading import check_data, generators_of, try_batch
 from ..data.order import Examples
 from ..store.directory import RunDirectory
 from ..train.job import Job
@@ -81,13 +81,16 @@ def checked_job(recipe: Recipe, train: Examples, valid: Examples | None, argumen
     _check_monitor(job)
     with borrowed_generators(), at(job.settings.progress(0)):
         for name, examples in data.items():
-            try_batch(name, examples, recipe.collate)
+            with generators_of(examples, recipe).seeded("trial"):
+                try_batch(name, examples, recipe.collate)
         _check_devices(job)
     return job
 
 
 def _check_monitor(job: Job) -> None:
     monitor, rates = job.settings.monitor, job.settings.ema
+    if not monitored_name(monitor).startswith(("train/", "valid/", "speed/")) and not job.callbacks:
+        raise ValueError(f"monitor={monitor!r} cannot be a metric. Their names start with train/ or valid/.")
     if job.valid is None and monitor != "valid/loss" and monitored_name(monitor).startswith("valid/"):
         raise ValueError(f"monitor={monitor!r} needs validation data. Pass valid, or monitor a train/ metric.")
     if (averaged := re.search(r"valid/ema([\d.]+)/", monitor)) and averaged[1] not in map(str, rates):

@@ -14,12 +14,14 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import Subset
 
+from ..base.config import printable
 from ..base.processes import Group, default_device
 from ..base.seeds import borrowed_generators
 from ..contract.inner import private_copy
@@ -32,7 +34,10 @@ from .fit import trial_job
 from .replay import finding_nonfinite
 from ..store.checkpoints import Checkpoints
 from ..store.directory import RunDirectory
+from ..store.identity import Footprint
+from ..train.active import warn_of_generators
 from ..train.job import Job
+from ..train.observers import Warnings
 from ..train.step import Trainer
 
 _TRIAL_STEPS = 6  # layers that start at zero pass no gradient back until they have moved
@@ -50,7 +55,7 @@ class Findings:
 
     def __repr__(self) -> str:
         lines = [f"ok       {name}: {text}" for name, text in self.notes.items()]
-        return "\n".join(lines + [f"PROBLEM  {name}: {text}" for name, text in self.problems.items()])
+        return printable("\n".join(lines + [f"PROBLEM  {name}: {text}" for name, text in self.problems.items()]))
 
     def _ipython_display_(self) -> None:
         """`check` has printed it already."""
@@ -64,7 +69,7 @@ class _Checks:
     def __init__(self, job: Job, untouched: Recipe | None, seconds: float) -> None:
         self.job, self.untouched, self.seconds, self.group = job, untouched, seconds, Group(default_device())
         self.stream, self.reached = job.batches(1, self.group), set[str]()
-        self.changed_in_place = False
+        self.changed_in_place, self.warnings = False, list[str]()
 
     def _step(self, trainer: Trainer, step: int, batch: Batch) -> dict[str, float]:
         """Only multiples of every phase's cadence are used as steps, so that each phase takes its turn."""
@@ -80,7 +85,8 @@ class _Checks:
         return trainer.metrics(step)
 
     def loss(self) -> str:
-        self.trainer = Trainer(self.job.recipe, self.job.settings, self.group)
+        self.footprint = Footprint(self.job.recipe, self.job.settings)
+        self.trainer = Trainer(self.job.recipe, self.job.settings, self.group, Warnings(self.warnings.append))
         with ExitStack() as hooks:
             found = hooks.enter_context(finding_nonfinite(self.job.recipe))
             for name, parameter in self.job.recipe.named_parameters():
@@ -127,11 +133,18 @@ class _Checks:
             )
         return "left as it was"
 
+    def foresee_warnings(self) -> None:
+        """Validation is tried on one batch. It may fail here, since validation data can be of another kind."""
+        with suppress(Exception):
+            self.trainer.validate(_TRIAL_STEPS, Subset(self.job.train, self.job.examples(1)))  # type: ignore[arg-type]
+        warn_of_generators(self.footprint, self.trainer.observer.warn)
+
     def restoring(self) -> str:
         if self.untouched is None:
             raise _Problem("The recipe cannot be copied, so this was not tried.")
         with tempfile.TemporaryDirectory() as folder:
             job = replace(self.job, recipe=private_copy(self.untouched), directory=RunDirectory(folder), start=1)
+            job.reshaped = sorted(self.footprint.reshaped())
             Checkpoints(job.directory.checkpoints).save(1, self.trainer.state(), {})
             job.load_weights()
             restored = job.trainer(self.group)
@@ -240,8 +253,11 @@ def check(recipe: Recipe, data: Examples, *, batch_size: int = 4, lr: float = 1e
             cleanup.callback(recipe.load_state_dict, copy.deepcopy(recipe.state_dict()))
         checks = _Checks(job, untouched, seconds)
         if passes("loss", checks.loss):
+            checks.foresee_warnings()
             for trial in (checks.gradients, checks.batch, checks.restoring, checks.overfitting):
                 passes(trial.__name__, trial)
         passes("sending", sending)
+    if checks.warnings:
+        findings.problems["warnings"] = " ".join(checks.warnings)
     print(findings)
     return findings

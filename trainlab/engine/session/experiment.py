@@ -13,13 +13,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..base.config import say
 from ..base.files import glimpse, read_json, write_json
 from ..base.processes import Group
 from ..contract.settings import in_seconds
 from .arguments import Setup, checked_job, with_changes
 from .fit import fit, with_defaults
 from .run import Run
-from ..store.directory import RunDirectory
+from ..store.directory import RunDirectory, clear, is_replacing, put_back
 
 # %% ../../../nbs/engine/session/10_experiment.ipynb #d69ce64a
 @dataclass
@@ -39,6 +40,9 @@ class Experiment(Setup):
         return with_changes(self.settings, changes, with_defaults(**self.settings | changes))
 
 # %% ../../../nbs/engine/session/10_experiment.ipynb #26407619
+_OVERWRITING = ".overwriting.json"
+
+
 @dataclass
 class Stages:
     """`makers` build each stage's experiment from the run before it, or None for the first."""
@@ -53,14 +57,17 @@ class Stages:
             raise ValueError("Stages need an out, and cannot run with wait=False. Train one stage at a time for that.")
         out, run, group = RunDirectory(changes.pop("out")), None, Group.join()
         folders = [*(out.path / "stages" / name for name in list(self.makers)[:-1]), out.path]
+        records = [folder / "run.json" for folder in folders[1:]]
         out.check_usable()
         if live := [folder for folder in folders if RunDirectory(folder).is_live()]:
             raise ValueError(f"{live[0]} is being trained right now. Choose another out, or stop that run.")
         limit = changes.get("time_limit")
         deadline = None if limit is None else time.monotonic() + in_seconds("time_limit", limit)
         group.sum(0)  # under a launcher, every rank has looked before rank 0 writes
+        if group.rank == 0:
+            _forget_later_stages(folders)  # an earlier overwrite may have been killed
         for (name, make), folder in zip(self.makers.items(), folders, strict=True):
-            print(f"Stage {name}", flush=True)
+            say(f"Stage {name}")
             experiment = make(run)
             given = changes | {"out": folder}
             if deadline is not None:  # the stages share the time; one that is begun makes at least a step
@@ -71,23 +78,33 @@ class Stages:
                 given["micro_batch"] = size
             if run is not None:
                 given["init_from"] = _start_of(folder, run, changes.get("allow_changes", False), group)
-            elif changes.get("overwrite"):
-                experiment.check_arguments(**given)
-                for stage in reversed(folders) if group.rank == 0 else ():
-                    _forget(RunDirectory(stage))
-            run = experiment.fit(**given)
+            elif changes.get("overwrite") and group.rank == 0 and any(map(Path.exists, records)):
+                folder.parent.mkdir(exist_ok=True)
+                write_json(folder.parent / _OVERWRITING, RunDirectory(folder).run_id())
+            try:
+                run = experiment.fit(**given)
+            finally:
+                if group.rank == 0:
+                    _forget_later_stages(folders)
+            group.sum(0)
             if run.status != "finished":
                 break
         return run or Run(out.path)
 
 
-def _forget(directory: RunDirectory) -> None:
-    """All stages go at once, or an interrupted overwrite would leave later ones that look finished."""
-    if directory.record_file.exists():
-        lock = directory.lock()
-        directory.update_record(status="stopped")
-        directory.clear()
-        lock.release()
+def _forget_later_stages(folders: list[Path]) -> None:
+    """Finish an overwrite, if one has begun and its first stage has made a step."""
+    first, *later = map(RunDirectory, folders)
+    if not later or not (note := first.path.parent / _OVERWRITING).exists():
+        return
+    if first.run_id() not in (None, read_json(note)) and not is_replacing(first) and Run(first.path).step:
+        for directory in filter(lambda one: one.record_file.exists(), reversed(later)):
+            lock = directory.lock()
+            put_back(directory)
+            directory.update_record(status="stopped")
+            clear(directory)
+            lock.release()
+    note.unlink()
 
 
 def _start_of(folder: Path, before: Run, allow_changes: bool, group: Group) -> str | os.PathLike[str]:

@@ -80,14 +80,14 @@ def fit(
     log_every: steps between rows of the history
     valid_every: steps between validations
     sample_every: steps between previews
-    save_every: steps between checkpoints; or a time such as 30m; any interval may be in epochs, as in "2 epochs"
+    save_every: steps between checkpoints, a time such as 30m, or "2 epochs"; by default 10 minutes at most
     keep: how many of the best checkpoints stay, beside the latest
     monitor: the metric that says which are best; start it with max: where more is better
     workers: data-loading processes for each training process
     trackers: wandb or tensorboard, each with +gradients if wanted, and wandb with +checkpoints
     wait: block until training ends; otherwise return at once and train in the background
     init_from: a run or a weights file to start from, at step 0
-    overwrite: delete the run in out and start again
+    overwrite: start again, and delete the run in out once the new one has made a step
     allow_changes: resume although the settings, the code or the data changed
     shard: split weights, gradients and optimiser state over the processes, with FSDP
     compile: run the recipe's networks through torch.compile

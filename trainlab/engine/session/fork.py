@@ -9,6 +9,7 @@ __all__ = ['prepare_fork']
 import os
 import shutil
 from dataclasses import fields, replace
+from pathlib import Path
 from typing import Any
 
 from ..base.config import nearest
@@ -17,12 +18,19 @@ from ..contract.settings import Settings, settings_at
 from .arguments import Setup, checked_job, with_changes
 from .rebuild import builtin_of, rebuild
 from ..store.checkpoints import Checkpoints
-from ..store.directory import RunDirectory, step_folders
+from ..store.directory import RunDirectory, put_back, set_aside, step_folders
 from ..store.history import append_start, row_line
 from ..store.reader import RunReader
 from ..store.requests import with_rate
 
 # %% ../../../nbs/engine/session/05_fork.ipynb #a487cf8a
+def _copy(folder: Path, to: Path) -> None:
+    """Without the permissions, since the parent may be read-only."""
+    to.mkdir(parents=True, exist_ok=True)
+    for entry in folder.glob("[!.]*"):
+        (_copy if entry.is_dir() else shutil.copyfile)(entry, to / entry.name)
+
+
 def _branch(parent: RunReader, step: int, child: RunDirectory, lr: float | None) -> None:
     source, record = parent.directory, parent.directory.record()
     record["changes"] = [change for change in record["changes"] if change["step"] < step]
@@ -31,7 +39,7 @@ def _branch(parent: RunReader, step: int, child: RunDirectory, lr: float | None)
     if lr is not None and was_steered:
         record["steering"] = with_rate(record["steering"], step, lr)
     record |= {"status": "stopped", "error": None, "reason": None, "last_step": None}
-    record |= {"parent": {"path": str(parent.path), "step": step}}
+    record |= {"parent": {"path": str(parent.path), "step": step}, "parent_id": source.run_id()}
     write_json(child.record_file, record)
     identity, then = read_json(source.identity_file), settings_at(record, step).record()
     identity["facts"] |= {name: repr(value) for name, value in then.items() if name in identity["facts"]}
@@ -39,23 +47,25 @@ def _branch(parent: RunReader, step: int, child: RunDirectory, lr: float | None)
     # The checkpoint is copied before the history, which runs ahead of it. It appears last, so that a
     # fork that was cut short has no checkpoint.
     with whole_folder(child.checkpoints / f"step-{step}") as aside:
-        shutil.copytree(
-            source.checkpoints / f"step-{step}", aside, ignore=shutil.ignore_patterns(".*"), dirs_exist_ok=True
-        )
+        _copy(source.checkpoints / f"step-{step}", aside)
         append_start(child.metrics_file, 0)
         append_text(child.metrics_file, "".join(row_line(n, row) for n, row in parent.rows().items() if n <= step))
         by_step = [*step_folders(source.media).items(), *step_folders(source.snapshots).items()]
         for folder in [source.assets, *(folder for when, folder in by_step if when <= step)]:
             if folder.is_dir():
-                shutil.copytree(folder, child.path / folder.relative_to(source.path))
+                _copy(folder, child.path / folder.relative_to(source.path))
 
 
 def _begun_at(child: RunDirectory, parent: RunReader, which: str | int) -> int | None:
     """Where an earlier call forked `child`; the parent may have moved on since, or pruned that checkpoint."""
     if not (child.record_file.exists() and step_folders(child.checkpoints)):
         return None
-    origin = child.record().get("parent") or {}
-    if origin.get("path") != str(parent.path) or str(which) not in ("last", "best", str(origin["step"])):
+    origin = (record := child.record()).get("parent") or {}
+    if record.get("parent_id"):
+        is_its_parent = record["parent_id"] == parent.directory.run_id()
+    else:  # a fork of format 1 has no id, but it has its parent's time of creation
+        is_its_parent = bool(origin) and record["created"] == parent.directory.record()["created"]
+    if not is_its_parent or str(which) not in ("last", "best", str(origin["step"])):
         raise ValueError(
             f"out={child.path} holds another run. Choose another out, or pass overwrite=True to delete it."
         )
@@ -68,7 +78,7 @@ def prepare_fork(
     """Fill `out` from the parent, unless an earlier call has. Returns the call of `fit` that trains it."""
     builtin, own = builtin_of(parent), {"recipe", "train", "valid"}
     own |= {field.name for field in fields(builtin.module("config").Config)} if builtin else set()
-    arguments = Settings.__annotations__.keys() - {"auto_micro_batch"}
+    arguments = Settings.__annotations__.keys() - {"auto_micro_batch", "saves_by_time"}
     arguments |= {"epochs", "wait", "overwrite", "allow_changes", "callbacks", "time_limit"}
     for name in changes.keys() - own - arguments:
         raise ValueError(f"{name} is not a setting of this run. {nearest(name, sorted(arguments | own))}")
@@ -100,8 +110,14 @@ def prepare_fork(
     if not begun:
         lock = child.lock()
         try:
-            child.clear()
+            put_back(child)
+            set_aside(child)
             _branch(parent, step, child, given.get("lr"))
+        except BaseException:
+            put_back(child)
+            raise
         finally:
             lock.release()
-    return replace(setup, settings={"allow_changes": RunReader(out).checkpoints[-1] == step} | asked)
+    return replace(
+        setup, settings={"allow_changes": RunReader(out).checkpoints[-1] == step, "replaces": not begun} | asked
+    )

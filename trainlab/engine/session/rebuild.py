@@ -9,11 +9,11 @@ __all__ = ['builtin_of', 'rebuild', 'drift']
 from typing import Any
 
 from ...builtin import Builtin, find_builtin
-from ..base.files import read_json
 from ..contract.inner import private_copy
 from ..contract.settings import Settings
 from .arguments import Setup
-from ..store.identity import differences, identify, side_by_side
+from ..store.export import require_stock
+from ..store.identity import differences, identify, read_identity, side_by_side
 from ..store.reader import RunReader
 
 # %% ../../../nbs/engine/session/04_rebuild.ipynb #3500cd17
@@ -36,6 +36,8 @@ def rebuild(
                 f"{run.path} was trained with your own code or data, which a run does not hold. "
                 f"Pass them: recipe={record['recipe']['class']}(...), train=..., valid=..."
             )
+        if recipe is None:
+            require_stock(record["recipe"], run.path, "recipe=")
         experiment, preset = builtin.module("commands").experiment, run.preset or "demo"
         known = experiment(record["data"], preset, init_from=run.path, **record["recipe"]["config"] | config)
     known = known or Setup(recipe, train, valid)
@@ -52,5 +54,7 @@ def drift(run: RunReader, setup: Setup) -> str:
     """How the recipe and the training data differ from the run's, side by side; empty if they do not."""
     settings = Settings(**run.settings | setup.settings)
     now = identify(setup.recipe, setup.train, setup.valid, settings)
-    changes = [c for c in differences(read_json(run.directory.identity_file), now) if not c.what.endswith("of valid")]
+    changes = [
+        c for c in differences(read_identity(run.directory.identity_file), now) if not c.what.endswith("of valid")
+    ]
     return side_by_side(changes) if changes else ""

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from ..base.config import whole_number
+from ..base.config import say, whole_number
 from ..base.processes import Group, default_device
 from ..base.seeds import borrowed_generators
 from ..contract.recipe import Recipe, at
@@ -105,12 +105,12 @@ def _start_before(run: RunReader, step: int) -> int:
 
 def _say_what_differs(run: RunReader, setup: Setup, start: int) -> None:
     if changes := drift(run, setup):
-        print(f"The recipe or the data differs from the run's, so the figures may too:\n{changes}")
+        say(f"The recipe or the data differs from the run's, so the figures may too:\n{changes}")
     if callbacks := run.directory.record().get("callbacks"):
-        print(f"The run's callbacks ({callbacks}) are not called here; the rates that they set hold.")
+        say(f"The run's callbacks ({callbacks}) are not called here; the rates that they set hold.")
     if later := [change for change in run.changes if change["step"] > start and change["what"] not in run.settings]:
         names = ", ".join(f"{change['what']} after step {change['step']}" for change in later[:5])
-        print(f"The run has changed since ({names}), so this replay is true only with the earlier recipe and data.")
+        say(f"The run has changed since ({names}), so this replay is true only with the earlier recipe and data.")
 
 
 def replay(run: RunReader, step: int, setup: Setup, debug: bool) -> Replay:
@@ -127,7 +127,9 @@ def replay(run: RunReader, step: int, setup: Setup, debug: bool) -> Replay:
             raise ValueError(f"{run.path} had a function as its schedule. Pass it as schedule=.")
         if recipe.gathers:  # the loss compared the examples of one microbatch from each rank
             settings.micro_batch *= settings.processes
-        return Job(recipe, setup.train, None, settings, run.directory, start)
+        then = Job(recipe, setup.train, None, settings, run.directory)
+        then.continue_run(start, record)
+        return then
 
     def load(number: int) -> tuple[Batch, float]:
         then = job_at(number)
@@ -139,7 +141,7 @@ def replay(run: RunReader, step: int, setup: Setup, debug: bool) -> Replay:
     with borrowed_generators(), torch.enable_grad(), at(job.settings.progress(start)):
         _say_what_differs(run, setup, start)
         if not start:
-            load_fitting(recipe, load_state(run.directory.initial_file))
+            load_fitting(recipe, load_state(run.directory.initial_file), job.reshaped)
         job.load_weights()
         trainer = job.trainer(group)
         for number in tqdm(range(start + 1, step), "Catching up", delay=2, leave=False, disable=None):
@@ -149,7 +151,7 @@ def replay(run: RunReader, step: int, setup: Setup, debug: bool) -> Replay:
         with finding_nonfinite(recipe, debug) as found:
             trainer.step(batch, rate_factor, report=True)
         metrics = trainer.metrics(step)
-        recipe.load_state_dict(before, strict=False)
+        load_fitting(recipe, before, dict(recipe.named_buffers()).keys() & own_state(recipe).keys())
     if not math.isfinite(metrics.get("train/loss", 0)) and (not found or found[0].startswith("the gradient")):
         found = ["the batch" if _is_nonfinite(batches) else "the loss, after its last module"]
     logged = run.rows().get(step, {}).get("train/loss")

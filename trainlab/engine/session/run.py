@@ -9,6 +9,7 @@ __all__ = ['Run', 'start_run']
 import os
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from ..base.config import whole_number
@@ -35,14 +36,14 @@ class Run(RunReader):
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         super().__init__(path)
-        self._on_end: Callable[[], None] | None = None  # for a run that this process left training
+        self._on_end: Callable[[], Path] | None = None  # for a run that this process left training
         self._setup: Setup | None = None  # the recipe and data, if this process started the run
 
     def _block(self, timeout: float | None) -> None:
         super()._block(timeout)
         on_end, self._on_end = self._on_end, None
-        if on_end:
-            on_end()
+        if on_end and (path := on_end()) != self.path:  # its folder was renamed while it trained
+            RunReader.__init__(self, path)
 
     def stop(self, wait: bool = True) -> Self:
         """Save and end at the next step. Blocks until then, unless `wait` is false or the recipe itself is calling."""
@@ -132,7 +133,7 @@ class Run(RunReader):
 
 def start_run(setup: Setup) -> Run:
     """Train as `fit` does, with all its arguments in `setup.settings`."""
-    on_end = start(setup)
-    run = Run(setup.settings["out"])
+    path, on_end = start(setup)
+    run = Run(path)
     run._on_end, run._setup = on_end, setup
     return run

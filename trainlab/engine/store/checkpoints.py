@@ -48,16 +48,19 @@ class Checkpoints:
     def steps(self) -> list[int]:
         return list(step_folders(self.folder))
 
-    def save(self, step: int, files: Mapping[str, Any], metrics: Mapping[str, float], pinned: bool = False) -> None:
+    def save(
+        self, step: int, files: Mapping[str, Any], metrics: Mapping[str, float], pinned: bool = False, probe: Any = None
+    ) -> None:
         """If the step has a checkpoint already, the new one inherits its metrics and its pin."""
-        earlier = self._notes(step)
-        metrics, pinned = earlier["metrics"] | dict(metrics), pinned or earlier.get("pinned", False)
+        metrics, pinned = self._notes(step)["metrics"] | dict(metrics), pinned or self._is_pinned(step)
         with whole_folder(self.path(step)) as aside:
             for name, state in files.items():
                 save_state(state, aside / f"{name}.safetensors")
             write_json(
                 aside / "state.json", {"step": step, "metrics": _finite(metrics), "pinned": pinned}, durable=False
             )
+            if probe is not None:
+                write_json(aside / "probe.json", probe, durable=False)
             sums = {file.name: _checksum(file) for file in sorted(aside.iterdir())}
             write_json(aside / "checksums.json", sums, durable=False)
 
@@ -89,6 +92,17 @@ class Checkpoints:
         """A file that only some checkpoints have, such as the callbacks' state. It is empty for the others."""
         return self.load(step, name, verify) if self.has(step, name) else {}
 
+    def probe(self, step: int) -> Any:
+        """What the recipe did at this checkpoint, or None if that is not known."""
+        return read_json(file) if (file := self.path(step) / "probe.json").exists() else None
+
+    def pin(self, step: int) -> None:
+        (self.path(step) / "pinned").touch()
+        sync(self.path(step))
+
+    def _is_pinned(self, step: int) -> bool:
+        return (self.path(step) / "pinned").exists() or self._notes(step).get("pinned", False)
+
     def annotate(self, step: int, metrics: Mapping[str, float]) -> None:
         """Add the scores of a validation that came after the save."""
         if (folder := self.path(step)).is_dir():
@@ -116,7 +130,7 @@ class Checkpoints:
         ranked = list(self.scores(monitor))
         latest = sorted(ranked)[-2 if spare else -1 :]
         for step in set(ranked[keep:]) - set(latest):
-            if not self._notes(step).get("pinned"):
+            if not self._is_pinned(step):
                 remove_folder(self.path(step))
 
     def find(self, which: str | int, monitor: str) -> int:

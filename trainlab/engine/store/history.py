@@ -20,6 +20,7 @@ from typing import Any
 
 import numpy as np
 
+from ..base.config import printable
 from ..base.files import append_text
 
 # %% ../../../nbs/engine/store/01_history.ipynb #45eabdc8
@@ -120,4 +121,4 @@ class HistoryReader:
 # %% ../../../nbs/engine/store/01_history.ipynb #0ecea519
 def describe_row(metrics: Mapping[str, float]) -> str:
     main = {name: v for name, v in metrics.items() if name.endswith("/loss") or name == "train/lr"}
-    return "  ".join(f"{name} {value:.4g}" for name, value in main.items())
+    return printable("  ".join(f"{name} {value:.4g}" for name, value in main.items()))

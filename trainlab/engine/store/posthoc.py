@@ -48,8 +48,10 @@ def rebuild_average(directory: RunDirectory, step: int, length: float, raw: dict
             f"{directory.path} kept no snapshots at step {step}. Train with ema_snapshots=N, every N steps."
         )
     stored, sums = [(when, own) for when in folders for own in LENGTHS], dict[str, Any]()
+    before_thaw = Checkpoints(directory.checkpoints).load_optional(step, "thawed")  # earlier snapshots lack these
     for share, (when, own) in zip(combination(stored, step, length), stored, strict=True):
         average = Checkpoints(folders[when].parent).load(when, f"power{own}")
+        average = {name: value for name, value in before_thaw.items() if value is not None} | average
         for name in average.keys() - sums.keys() if sums else ():
             raise ValueError(f"{directory.path} has no average of {name} before step {when}. Use ema= or raw weights.")
         for name, value in average.items():

@@ -14,11 +14,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from ...builtin import find_builtin
+from ..base.config import printable
 from ..base.presets import Preset
 from ..contract.previews import SavedPreview, read_previews
 from ..contract.recipe import Recipe
 from .checkpoints import Checkpoints, DamagedCheckpoint
-from .directory import RunDirectory, RunFailed, explain_failure, step_folders
+from .directory import RunDirectory, RunFailed, explain_failure, is_replacing, step_folders
 from .export import with_weights, write_export
 from .history import Columns, HistoryReader
 from .posthoc import rebuild_average
@@ -62,7 +63,8 @@ class RunRecords:
         if self.status != "failed":
             return None
         recorded = self.directory.record().get("error") or explain_failure(self.directory)
-        return recorded or "Its processes were killed, or its machine went down."
+        kept = " The run that it was to overwrite comes back at the next call of fit." * is_replacing(self.directory)
+        return printable(recorded or "Its processes were killed, or its machine went down.") + kept
 
     @property
     def reason(self) -> str | None:

@@ -45,7 +45,7 @@ def ask_to_stop(directory: RunDirectory) -> None:
     try:
         directory.stop_file.touch()
     except OSError:  # the disk is full, and a signal's handler must not raise into the middle of an update
-        _unwritten_stops.add(directory.path)
+        _unwritten_stops.add(directory.last_path)
     _here.asked = True
 
 

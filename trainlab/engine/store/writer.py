@@ -18,7 +18,7 @@ from typing import Any
 from ..base.files import append_text, sync, write_json
 from ..contract.settings import Settings
 from .checkpoints import Checkpoints
-from .directory import RunDirectory
+from .directory import RunDirectory, delete_replaced
 from .history import describe_row, row_line
 from .weights import Copy, copy_state, is_finite
 
@@ -114,8 +114,11 @@ class Disk:
 
     def __init__(self, directory: RunDirectory, on_waiting: Callable[[], None]) -> None:
         self.directory, self.on_waiting, self.is_full = directory, on_waiting, False
-        self.reserve = directory.path / ".reserve"
         self.attempt(self.reserve.write_bytes, bytes(2**16))
+
+    @property
+    def reserve(self) -> Path:
+        return self.directory.path / ".reserve"
 
     def attempt(self, write: Callable[..., object], *arguments: Any) -> bool:
         """Whether there was room for it."""
@@ -153,12 +156,19 @@ class Disk:
 class RunWriter:
     def __init__(self, directory: RunDirectory, settings: Settings, on_waiting: Callable[[], None]) -> None:
         self.directory, self.settings, self._disk = directory, settings, Disk(directory, on_waiting)
-        self._checkpoints = Checkpoints(directory.checkpoints)
         self._saves, self._snapshots = BackgroundSave(self._disk.note_full), BackgroundSave(self._disk.note_full)
         self._rows, self._flushing, self._next_log_line = list[str](), threading.Lock(), 0.0
         self._unanswered = list[Path]()  # requests for a checkpoint
         self._owes_a_pin = False  # to the next checkpoint that finds room on the disk
         self._scores = list[tuple[int, Mapping[str, float]]]()  # that their checkpoints do not have yet
+
+    @property
+    def _checkpoints(self) -> Checkpoints:
+        return Checkpoints(self.directory.checkpoints)
+
+    def delete_replaced(self) -> None:
+        """Delete the run that this one overwrites, if there is one."""
+        self._disk.insist(partial(delete_replaced, self.directory))
 
     def attempt(self, write: Callable[..., object], *arguments: Any) -> None:
         """Write something that the run can do without."""
@@ -191,15 +201,18 @@ class RunWriter:
         row: Mapping[str, float],
         trained: Collection[str],
         requests: Sequence[Path],
-        pinned: bool = False,
+        pinned: bool,
+        probe: Any,
     ) -> None:
         """Begin a checkpoint. The weights `trained` must be finite. One that answers `requests` is pinned too."""
         self._saves.finish(while_full=self._disk.on_waiting)
         self._unanswered += requests
         self._owes_a_pin |= pinned or bool(requests)
-        self._saves.submit(states, partial(self._write_checkpoint, step, row, trained))
+        self._saves.submit(states, partial(self._write_checkpoint, step, row, trained, probe))
 
-    def _write_checkpoint(self, step: int, row: Mapping[str, float], trained: Collection[str], files: Files) -> None:
+    def _write_checkpoint(
+        self, step: int, row: Mapping[str, float], trained: Collection[str], probe: Any, files: Files
+    ) -> None:
         if spoilt := [name for name in trained if not is_finite(files["weights"].tensors[name])]:
             raise FloatingPointError(
                 f"An update up to step {step} made {spoilt[0]} NaN or infinite, although its gradient was finite. "
@@ -208,11 +221,11 @@ class RunWriter:
         self._snapshots.wait_for_an_attempt()  # a resume from here would never make this step's
         self._flush()
         sync(self.directory.metrics_file)
-        self._checkpoints.save(step, files, row, pinned=self._owes_a_pin)
+        self._checkpoints.save(step, files, row, self._owes_a_pin, probe)
         self._owes_a_pin = False
         self._prune()
         while self._unanswered:
-            self._unanswered.pop().unlink(missing_ok=True)
+            (self.directory.requests / self._unanswered.pop().name).unlink(missing_ok=True)
         self._disk.note_saved(step)
 
     def _prune(self, spare: bool = True) -> None:
@@ -230,7 +243,7 @@ class RunWriter:
         self._saves.then(lambda _: self._prune())
 
     def snapshot(self, step: int, states: States) -> None:
-        self._snapshots.submit(states, partial(Checkpoints(self.directory.snapshots).save, step, metrics={}))
+        self._snapshots.submit(states, lambda files: Checkpoints(self.directory.snapshots).save(step, files, {}))
 
     def write_progress(self, progress: dict[str, Any]) -> None:
         self._saves.check()
@@ -264,7 +277,7 @@ class RunWriter:
     def close(self) -> None:
         """However the run ends, a checkpoint that is being written is completed before the lock is let go."""
         with ExitStack() as ending:
-            ending.callback(self._disk.reserve.unlink, missing_ok=True)
+            ending.callback(lambda: self._disk.reserve.unlink(missing_ok=True))
             for saver in (self._saves, self._snapshots):
                 ending.callback(saver.finish)
 

@@ -54,7 +54,7 @@ def leftovers_of_callbacks(job: Job) -> Iterator[str]:
     for flag, word in ((False, "frozen"), (True, "unfrozen")):
         if names := [name for name, requires_grad in switched.items() if requires_grad is flag]:
             yield (
-                f"A callback had left {', '.join(names):.200} {word} at step {job.start}. That holds until a callback "
+                f"The run had left {', '.join(names):.200} {word} at step {job.start}. That holds until a callback "
                 f"calls requires_grad_({not flag}) on them, for instance in on_start."
             )
     states = store.load_optional(job.start, "callbacks").get("states", {})
@@ -97,7 +97,6 @@ class Events:
                 getattr(callback, event)(self.training)
                 self._take_logs(step, may_wait=event not in ("before_step", "after_step"))
                 self._take_requests(type(callback).__name__, step - 1 if event == "before_step" else step)
-        self._trainer.follow_requires_grad()
         for phase in self._trainer.phases:
             phase.clear_gradients()  # a callback's own backward pass is no part of the next update
 

@@ -9,17 +9,23 @@ __all__ = ['Job']
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
+
+import torch
 
 from ..base.processes import Group
-from ..contract.callbacks import Callback, EarlyStopping, Plateau
-from ..contract.recipe import Progress, Recipe
+from ..contract.callbacks import Callback
+from ..contract.recipe import Progress, Recipe, begin_training
 from ..contract.settings import Settings
 from ..data.loading import Batch, Loader, Microbatch, Part, deal
-from ..data.order import Examples, indices_of
+from ..data.order import Examples, Shuffles, indices_of
 from ..store.checkpoints import Checkpoints
 from ..store.directory import RunDirectory
-from ..store.weights import load_fitting
+from ..store.probe import PROBE_EXAMPLES, Probe, take_probe
+from ..store.weights import helper_tensors, load_fitting
 from .observers import Observer
+from .optimizers import phases_of
+from .state import restore_requires_grad, resume_modes
 from .step import ShrinkingTrainer, Trainer
 
 # %% ../../../nbs/engine/train/08_job.ipynb #bfeb38b0
@@ -35,17 +41,28 @@ class Job:
     start: int = 0  # the checkpoint to go on from; 0 for none
     callbacks: Sequence[Callback] = ()
     deadline: float | None = None  # when this call's time limit is reached, by `time.monotonic`
+    stores_shuffles: bool = False  # however long the data is, as runs of format 1 do
+    reshaped: Sequence[str] = ()  # the buffers that this run has been seen to change in shape
+    replaces: bool = False  # whether a fork has already set aside the run that was in the folder
+    callers_probe: Probe | None = None  # of the recipe as it was before it was sent to a worker
 
-    def examples(self, step: int) -> list[int]:
-        return indices_of(self.train, self.settings.seed, step, self.settings.batch_size)
+    def continue_run(self, start: int, record: dict[str, Any]) -> None:
+        """Go on from checkpoint `start` of the run that has this `record`."""
+        self.start, self.reshaped = start, record["recipe"].get("reshaped", ())
+        self.stores_shuffles = record.get("stores_shuffles", record["format"] == 1)
+
+    def examples(self, step: int, shuffles: Shuffles | None = None) -> list[int]:
+        shuffles = shuffles or Shuffles(self.stores_shuffles)
+        return indices_of(self.train, self.settings.seed, step, self.settings.batch_size, shuffles)
 
     def batches(self, first: int, group: Group) -> Generator[Batch, None, None]:
         """A rank's share of each batch from step `first` on. Data workers walk the same plan ahead of us."""
         settings, steps, size = self.settings, range(first, self.settings.steps + 1), self.settings.micro_batch
         loader, together = Loader(self.train, self.recipe, settings), group if self.recipe.gathers else None
+        shuffles = Shuffles(self.stores_shuffles)
 
         def parts(step: int) -> list[Part]:
-            return deal("train", step, self.examples(step), size, group)
+            return deal("train", step, self.examples(step, shuffles), size, group)
 
         def load(part: Part) -> Microbatch:
             place = Progress(part.step, settings.steps, part.offset, settings.batch_size, {}, settings.seed, together)
@@ -56,11 +73,44 @@ class Job:
             yield Batch(step, settings.batch_size, [load(part) for part in parts(step)])
 
     def load_weights(self) -> list[str]:
-        """Give the recipe the weights of checkpoint `start`, which must be intact. Lists those that do not fit."""
+        """Give the recipe the weights and modes of the intact checkpoint `start`. Lists the weights that do not fit."""
         if not self.start:
             return []
         store = Checkpoints(self.directory.checkpoints)
-        return load_fitting(self.recipe, store.load(self.start, "weights", verify=False, mapped=self.settings.shard))
+        weights = store.load(self.start, "weights", verify=False, mapped=self.settings.shard)
+        unmatched = load_fitting(self.recipe, weights, self.reshaped)
+        resume_modes(self.recipe, store.load_optional(self.start, "modes", verify=False))
+        return unmatched + self.load_helpers(self.start)
+
+    def load_helpers(self, step: int) -> list[str]:
+        """Give the frozen helpers what training has made of them. Lists the tensors that the recipe lacks."""
+        tensors, lacking = helper_tensors(self.recipe), []
+        for name, value in Checkpoints(self.directory.checkpoints).load_optional(step, "helpers").items():
+            if name in tensors and tensors[name].shape == value.shape:
+                tensors[name].detach().copy_(value)
+            else:
+                lacking.append(f"{name}, which is in a frozen helper")
+        return lacking
+
+    def question(self, step: int) -> Probe:
+        """What a probe at `step` asks: the loss on the first few examples of the run."""
+        settings, examples = self.settings, self.examples(1)[: min(PROBE_EXAMPLES, self.settings.micro_batch)]
+        return Probe(
+            step, settings.steps, settings.seed, settings.batch_size, settings.precision, list(map(int, examples))
+        )
+
+    def probe(self, question: Probe, device: torch.device, of_checkpoint: bool = False) -> Probe:
+        """The answer of a recipe that is not being trained here: as it is, or after `load_weights`."""
+
+        def losses() -> dict[str, Callable[[Any], Any]]:
+            if not of_checkpoint:
+                begin_training(self.recipe)
+            phases = phases_of(self.recipe.to(device), self.settings.lr)
+            if of_checkpoint:
+                restore_requires_grad(self.recipe, Checkpoints(self.directory.checkpoints), self.start)
+            return {name: phase.loss or self.recipe.loss for name, phase in phases.items()}
+
+        return take_probe(question, self.recipe, losses, self.train, self.settings, device)
 
     def trainer(
         self, group: Group, observer: Observer | None = None, shrink: Callable[[int], Batch] | None = None
@@ -71,10 +121,9 @@ class Job:
             from trainlab.engine.train.fsdp import ShardedTrainer as kind  # importing FSDP takes a while
         elif self.settings.auto_micro_batch and shrink:
             kind = partial(ShrinkingTrainer, shrink=shrink)
-        store = Checkpoints(self.directory.checkpoints)
-        has_own_callbacks = any(type(callback) not in (EarlyStopping, Plateau) for callback in self.callbacks)
-        may_unfreeze = has_own_callbacks or store.has(self.start, "requires_grad")
-        trainer = kind(self.recipe, self.settings, group, observer, may_unfreeze)
+        trainer = kind(self.recipe, self.settings, group, observer, self.callbacks)
         if self.start:
+            store = Checkpoints(self.directory.checkpoints)
+            resume_modes(trainer.recipe, store.load_optional(self.start, "modes", verify=False))
             trainer.restore(store, self.start)
         return trainer

@@ -18,6 +18,7 @@ from ..data.loading import Batch, to_device
 from .phases import ActivePhase, Totals, phase_metrics
 from .runtime import is_out_of_memory, release_memory
 from .state import TrainingState
+from .validation import joined
 
 # %% ../../../nbs/engine/train/06_step.ipynb #fc8fb86f
 class Trainer(TrainingState):
@@ -28,9 +29,11 @@ class Trainer(TrainingState):
         for phase in (phases := self.due(batch.step)):
             with phase.turn():
                 totals = self.accumulate(phase, batch, report)
-                phase.sum_over_ranks(totals)
-                phase.normalise_and_clip(totals, batch.size)
-                phase.update(totals, rate_factor)  # skipped if not finite
+                with self.masters.in_place():  # half-precision weights are updated in float32
+                    phase.sum_over_ranks(totals)
+                    self.follow_thawing()
+                    phase.normalise_and_clip(totals, batch.size)
+                    phase.update(totals, rate_factor)  # skipped if not finite
         if any(phase.totals.updated for phase in phases):
             self.averages.update(batch.step if self.settings.ema_warmup else None)
             call_after_step(self.recipe, phases)
@@ -40,9 +43,10 @@ class Trainer(TrainingState):
         """Leave the sum of the microbatches' gradients in the phase's parameters."""
         totals = phase.new_totals(batch.step, report)
         for microbatch in batch.microbatches:
-            with phase.exchanging(is_last=microbatch is batch.microbatches[-1]):
-                loss = phase.forward(microbatch, totals)  # seeds the noise, and runs the recipe's loss
+            loss = phase.forward(microbatch, totals)  # seeds the noise, and runs the recipe's loss
+            with phase.exchanging(is_last=microbatch is batch.microbatches[-1] and not self.masters.values):
                 loss.backward()
+            self.masters.take_gradients()
         return totals
 
     def due(self, step: int) -> list[ActivePhase]:
@@ -50,7 +54,7 @@ class Trainer(TrainingState):
 
     def metrics(self, step: int) -> dict[str, float]:
         """The row of the history for the update that was just made."""
-        return {name: value for phase in self.due(step) for name, value in phase_metrics(phase).items()}
+        return joined(*map(phase_metrics, self.due(step)), observer=self.observer)
 
 # %% ../../../nbs/engine/train/06_step.ipynb #cd07d8ae
 def call_after_step(recipe: Recipe, phases: list[ActivePhase]) -> None:
@@ -88,8 +92,8 @@ class ShrinkingTrainer(Trainer):
         return super().accumulate(phase, batch, report)
 
     def _start_again(self, phase: ActivePhase, batch: Batch) -> None:
-        phase.exchange.finish()  # or DDP would go on waiting for the gradients that we drop
         phase.clear_gradients()
+        self.masters.drop_gradients()
         release_memory()
         batch.microbatches = self._shrink(batch.step).microbatches
         with torch.no_grad():

@@ -31,7 +31,7 @@ from ...blocks.files import Location, absolute, existing, files_below
 from ...blocks.pictures import SUFFIXES, as_bytes, read_picture
 from ...blocks.prepared import write_prepared
 from ...blocks.vision import first_available
-from ...engine.base.config import whole_number
+from ...engine.base.config import say, whole_number
 from ...engine.base.presets import Preset
 from ...engine.contract.previews import Image, to_pixels
 from ...engine.data.order import Mix
@@ -174,7 +174,7 @@ def experiment(
     recipe.feature_scale.copy_(1 / (spread + 0.1 * spread.mean() + 1e-6))
 
     shares = ", ".join(f"{name} ({len(part):,})" for name, part in training.items())
-    print(
+    say(
         f"Data: {listing.layout}; training on {shares}. Embedder: {config.embedder}. Autoencoder: {config.autoencoder}."
     )
     if not (valid and config.valid_frechet):

@@ -21,7 +21,7 @@ from ...blocks.flow import Velocity, flow_path, guided, solve
 from ...blocks.layers import too_big_for_previews
 from ...engine.base.extras import need
 from ...engine.contract.previews import Image, Preview
-from ...engine.contract.recipe import Loss, Recipe, batch_noise
+from ...engine.contract.recipe import Loss, Recipe, batch_noise, note_as_stock
 from ...engine.data.loading import to_device
 from .config import Config
 from .encoder import Encoder, Tower
@@ -67,6 +67,7 @@ class FlowInOne(Recipe):
             self.contrast = nn.Parameter(torch.tensor(math.log(1 / 0.07)))
         self.register_buffer("feature_mean", torch.zeros(c.feature_shape[1]))
         self.register_buffer("feature_scale", torch.ones(c.feature_shape[1]))
+        note_as_stock(self)
 
     def frozen_modules(self) -> Iterable[nn.Module]:
         return [] if self.frozen is None else [self.frozen]

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from ...blocks.vision import vision_model
 from ...engine.contract.inner import inner_steps, private_copy, rate_groups, reptile
 from ...engine.contract.previews import Preview
-from ...engine.contract.recipe import Loss, Phase, Recipe, progress
+from ...engine.contract.recipe import Loss, Phase, Recipe, note_as_stock, progress
 from .config import Config
 from .generator import Batch, Generator
 from .helpers import STORED, Projection, perceptual_network, pooled
@@ -55,6 +55,7 @@ class Portrait(Recipe):
             part.requires_grad_(self.refines)
         for layer in self.spectral_layers() if c.stage in ("meta", "adapt") else ():
             layer.make_plain()
+        note_as_stock(self)
 
     def spectral_layers(self) -> list[Spectral]:
         return [layer for layer in self.generator.modules() if isinstance(layer, Spectral)]

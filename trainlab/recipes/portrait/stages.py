@@ -13,7 +13,7 @@ import torch
 from ...blocks.commands import require_split, seeded, tolerate
 from ...blocks.files import Location, existing
 from ...blocks.vision import first_available, vision_model
-from ...engine.base.config import nearest
+from ...engine.base.config import nearest, say
 from ...engine.base.presets import Preset
 from ...engine.session.experiment import Experiment
 from ...engine.session.run import Run
@@ -99,7 +99,7 @@ def stage_of(
     elif before:
         before.load(into=recipe)
     gallery = gallery_for(recipe, people)
-    print(
+    say(
         f"Data: {collection.source}; training on {sum(len(p.frames) for p in people):,} frames of {len(people):,} "
         f"of its people. Perceptual network: {config.perceptual}. Identity: {config.identity}."
     )
@@ -111,7 +111,7 @@ def stage_of(
             query_pairs(gallery, 0),
         )
         config.l1_before = round(l1_of(recipe, valid), 4)
-        print(f"Before adapting, L1 on {len(valid)} unused frames is {config.l1_before}; valid/l1 is the same measure.")
+        say(f"Before adapting, L1 on {len(valid)} unused frames is {config.l1_before}; valid/l1 is the same measure.")
     else:
         valid = ordered_pairs(gallery_for(recipe, collection.split("val")), 64)
     train.source, train.fingerprint = collection.source, collection.fingerprint(people)

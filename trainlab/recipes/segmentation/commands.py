@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ...blocks.commands import OpenedRun, Split, describe_splits, evenly, require_split, seeded, unused_name
 from ...blocks.files import SYNTHETIC, Location, absolute, is_synthetic
-from ...engine.base.config import whole_number
+from ...engine.base.config import say, whole_number
 from ...engine.base.presets import Preset
 from ...engine.contract.previews import to_pixels
 from ...engine.session.experiment import Experiment
@@ -55,7 +55,7 @@ def experiment(
     for case, facts in collection.items:
         if facts.shape[0] != 1 and facts.shape[0] != config.channels:
             prepare_image(case, config.image_size, config.channels)  # raises, with the file's name
-    print(_describe(collection))
+    say(_describe(collection))
 
     with seeded(seed, "initial weights"):
         recipe = Segmentation(config)

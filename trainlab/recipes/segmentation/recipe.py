@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ...blocks.layers import too_big_for_previews
 from ...engine.contract.previews import Image, Preview
-from ...engine.contract.recipe import Loss, Recipe
+from ...engine.contract.recipe import Loss, Recipe, note_as_stock
 from .config import Config
 from .diffusion import Diffusion
 from .latents import GaussianEncoder
@@ -80,6 +80,7 @@ class Segmentation(Recipe):
         self.times = TimeSampler(c.timesteps, loss_aware=c.timestep_sampler != "uniform")
         self.register_buffer("image_mean", torch.zeros(()))
         self.register_buffer("image_std", torch.ones(()))
+        note_as_stock(self)
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], assets: Path) -> Self:

@@ -27,7 +27,7 @@ from trainlab.blocks.commands import (
 )
 from ...blocks.files import Location, absolute, existing, files_below, is_synthetic
 from ...blocks.flow import Solver, Spacing
-from ...engine.base.config import whole_number
+from ...engine.base.config import say, whole_number
 from ...engine.base.presets import Preset
 from ...engine.data.order import ByLength
 from ...engine.session.experiment import Experiment
@@ -99,7 +99,7 @@ def experiment(
     require_split(clips.split("train"), clips.source)
     load_vocoder(config.vocoder, config.mels)
     splits = describe_splits(stats["splits"])
-    print(
+    say(
         f"Data: {stats['layout']}; {stats['seconds']:,.0f} s; {splits}; tokens from {stats['tokens_from']}. "
         f"Left out for their length: {stats['left_out']:,}."
         + ("" if stats["speakers"] else " No speakers are named, so a clip without references is its own.")
@@ -232,7 +232,7 @@ def sample(
         spoken_by = {} if voice is None else {"references": read_voice(voice, recipe.config)}
         clips = _clips_of(opened, encoding=encoding, min_seconds=0, max_seconds=LONGEST / 10)
         if data and (too_long := clips.record["counts"]["left_out"]):
-            print(f"Leaving out {too_long} clip(s) of over {LONGEST // 10} s. Cut them into sentences.")
+            say(f"Leaving out {too_long} clip(s) of over {LONGEST // 10} s. Cut them into sentences.")
         split = split or ("test" if data is None and len(clips.split("test")) else "all")
         examples = _examples(
             clips, split, recipe.config, (len(clips.frames) if data else 8) if limit is None else limit

@@ -18,7 +18,7 @@ from torch.nn.utils.rnn import pad_sequence
 from ...blocks.flow import Velocity, flow_path, guided, solve
 from ...blocks.layers import too_big_for_previews
 from ...engine.contract.previews import Audio, Mel, Preview
-from ...engine.contract.recipe import Loss, Recipe
+from ...engine.contract.recipe import Loss, Recipe, note_as_stock
 from ...engine.data.loading import to_device
 from .config import Config
 from .layers import mask_of
@@ -54,6 +54,7 @@ class Speech(Recipe):
         self.net = S2A(vocabulary, c.bins, c.width, c.heads, c.depths, c.dropout, c.time_scale)
         self.register_buffer("mean", torch.zeros(c.bins))
         self.register_buffer("deviation", torch.ones(c.bins))
+        note_as_stock(self)
 
     def save_assets(self, folder: Path) -> None:
         if self.codebook:

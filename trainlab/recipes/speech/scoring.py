@@ -15,6 +15,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ...blocks.flow import gaussian_velocity
+from ...engine.base.config import say
 from ...engine.base.processes import Group
 from ...engine.data.loading import to_device
 from ...engine.train.validation import WeightedMeans
@@ -156,7 +157,7 @@ def score(recipe: Speech, data: Examples, samples: int, judge: str | None) -> di
         "shuffled_tokens": _l1([mels.mean(dim=0) for mels in draws(shuffled)], items),
     } | losses
     if not len(training):
-        print(f"{clips.source} has no training split, so the lookups and judges that learn from one are left out.")
+        say(f"{clips.source} has no training split, so the lookups and judges that learn from one are left out.")
         del baseline["speaker_mean"], baseline["token_mean"]
     real = [item["mel"] for item in items]
     for more, plain in (

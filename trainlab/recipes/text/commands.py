@@ -26,7 +26,7 @@ from trainlab.blocks.commands import (
 )
 from ...blocks.files import Location, absolute, read_lines
 from ...blocks.prepared import is_prepared
-from ...engine.base.config import whole_number
+from ...engine.base.config import say, whole_number
 from ...engine.base.presets import Preset
 from ...engine.session.experiment import Experiment
 from ...engine.session.run import Run
@@ -96,7 +96,7 @@ def experiment(
     tolerate(corpus.record["skipped"], len(corpus.ragged), corpus.source, "text", share=0)
     stats = corpus.stats()
     splits = describe_splits(stats["splits"])
-    print(
+    say(
         f"Data: {stats['layout']}; {stats['tokens']:,} tokens of {stats['vocabulary']:,} kinds; rows: {splits}. "
         f"Over {config.max_length} tokens: {stats['overlong']:,} texts. Left out: {stats['left_out']:,}."
     )

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from ...blocks.layers import too_big_for_previews
 from ...engine.base.files import read_json, write_json
 from ...engine.contract.previews import Preview, Text
-from ...engine.contract.recipe import Loss, Recipe, progress
+from ...engine.contract.recipe import Loss, Recipe, note_as_stock, progress
 from .config import Config
 from .interpolant import Specials, corrupt, mark_spans, mask_canvas, open_gaps, positions
 from trainlab.recipes.text.objective import (
@@ -57,6 +57,7 @@ class TextObjective(Recipe):
             self.gap_head = GapHead(c.width, c.condition, c.max_length, c.gap_head == "count")
         # Of the training rows. They belong to the data, so a run that starts from this one must not take them over.
         self.register_buffer("length_counts", torch.zeros(c.max_length + 1, dtype=torch.int64), persistent=False)
+        note_as_stock(self)
 
     def save_assets(self, folder: Path) -> None:
         self.tokenizer.save(folder / "tokenizer")
