@@ -161,7 +161,9 @@ def test_gradients_are_exchanged_once_a_step_and_a_profile_changes_nothing(tmp_p
     table = run.profile()
     assert list(table.index) == ["data", "forward", "backward", "communication", "update"] and (table > 0).all().all()
     names = [event["name"] for event in json.loads((run.path / "profile/trace-1.json").read_text())["traceEvents"]]
-    assert names.count("backward") == 12 and names.count("torch::distributed::reducer::mul_out") == 2 * 7
+    assert names.count("backward") == 12
+    # In each of two steps: for each phase, who has gradients, the gradients and the totals; then any requests.
+    assert names.count("c10d::allreduce_") == 2 * (2 * 3 + 1)
 
 
 def test_a_live_run_can_be_profiled(tmp_path):

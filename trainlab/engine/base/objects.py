@@ -19,6 +19,8 @@ from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType, NoneType
 from typing import Any
 
+from torch import nn
+
 import trainlab
 
 # %% ../../../nbs/engine/base/07_objects.ipynb #8404b495
@@ -99,7 +101,7 @@ def parts_of(name: str, thing: Any) -> Iterator[tuple[str, Any]]:
         yield from _variables_of(thing) if is_users_function(thing) else ()
         yield name, vars(thing).get("__wrapped__")
     elif not issubclass(kind, ModuleType) and isinstance(attributes := getattr(thing, "__dict__", None), Mapping):
-        submodules = {} if issubclass(kind, type) else attributes.get("_modules", {})
+        submodules = attributes.get("_modules", {}) if issubclass(kind, nn.Module) else {}
         yield from ((f"{name}.{key}", value) for key, value in {**submodules, **attributes}.items())
         yield from ((base.__name__, base) for base in kind.__mro__[:-1])
 

@@ -176,10 +176,10 @@ def extra_state_restored(recipe: Recipe) -> Iterator[None]:
 
 
 @contextmanager
-def state_restored(recipe: Recipe) -> Iterator[None]:
-    """Put back whatever a checkpoint of `recipe` would hold."""
+def state_restored(recipe: Recipe, also: Iterable[Tensor] = ()) -> Iterator[None]:
+    """Put back the recipe's own state, and the tensors `also`."""
     (buffers := Buffers(recipe)).remember()
-    with extra_state_restored(recipe), tensors_restored(_own_parameters(recipe)):
+    with extra_state_restored(recipe), tensors_restored([*_own_parameters(recipe), *also]):
         yield
     buffers.keep_if(False)
 

@@ -70,11 +70,10 @@ def _options_of(name: str, phase: Phase, lr: float) -> dict[str, Any]:
     return {f"{key} of the optimiser {name}": value for key, value in found.items()}
 
 
-def _optimizer_options(job: Job) -> dict[str, str]:
+def _optimizer_options(job: Job, steps: int) -> dict[str, str]:
     for helper in job.recipe.frozen_modules():
         helper.requires_grad_(False)
-    any_length = Progress(0, 10_000, 0, job.settings.batch_size)  # so that more steps are no change of an option
-    with borrowed_generators(), attributes_restored(job.recipe), at(any_length):
+    with borrowed_generators(), attributes_restored(job.recipe), at(Progress(0, steps, 0, job.settings.batch_size)):
         try:
             phases, _ = checked_phases(job.recipe, job.settings.lr, job.callbacks)
         except Unsupported:
@@ -96,7 +95,10 @@ def read_start(source: Path) -> tuple[dict[str, Any], list[str]]:
 
 def identify_call(job: Job) -> dict[str, Any]:
     check_state(job.recipe, job.settings, warn=lambda _: None)  # training gives those warnings
-    identity, options = identify(job.recipe, job.train, job.valid, job.settings), _optimizer_options(job)
+    identity, options = (
+        identify(job.recipe, job.train, job.valid, job.settings),
+        _optimizer_options(job, job.settings.steps),
+    )
     if not is_builtin(job.recipe):
         identity["values"] |= options
     if (source := job.settings.init_from) and Path(source).expanduser().resolve() != job.directory.path.resolve():
@@ -116,6 +118,8 @@ class Comparison:
 def compare_with_run(job: Job, identity: Mapping[str, Any], allow_changes: bool) -> Comparison:
     """How `job` differs from its checkpoint `start`. The recipe is left as it was."""
     old, store = read_identity(job.directory.identity_file), Checkpoints(job.directory.checkpoints)
+    if (steps := job.directory.record()["settings"]["steps"]) != job.settings.steps:  # an option may depend on them
+        identity = {**identity, "values": identity["values"] | _optimizer_options(job, steps)}
     found, hints = Comparison(differences(old, identity)), differing_values(old["hints"], identity["hints"])
     if (found.changes and not allow_changes) or (saved := store.probe(job.start)) is None:
         return found

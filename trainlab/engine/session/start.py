@@ -106,12 +106,12 @@ def _announce(job: Job, plan: Plan, trackers: list[TrackerProcess]) -> None:
 
 def _load_last(job: Job) -> None:
     if (run := RunReader(job.directory.path)).checkpoints:
-        with at(job.settings.progress(run.checkpoints[-1])):
+        with at(job.settings.progress(step := run.checkpoints[-1])):
             load_fitting(job.recipe, run.weights(), job.directory.record()["recipe"].get("reshaped", ()))
-        with suppress(DamagedCheckpoint):  # the next call will pass over that checkpoint, and say so
-            job.load_helpers(run.checkpoints[-1])
-            restore_callbacks(job, run.checkpoints[-1])
-        mark_as_trained(job.recipe, job.directory)
+            with suppress(DamagedCheckpoint):  # the next call will pass over that checkpoint, and say so
+                job.load_helpers(step)
+                restore_callbacks(job, step)
+            mark_as_trained(job.recipe, job.directory)
 
 
 def _note_failure(job: Job, group: Group, error: BaseException) -> None:

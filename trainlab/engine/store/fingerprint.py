@@ -38,7 +38,7 @@ from trainlab.engine.base.objects import (
     names_used,
 )
 from ..contract.borrowing import is_ordinary
-from ..contract.recipe import Recipe
+from ..contract.recipe import Recipe, overrides
 
 # %% ../../../nbs/engine/store/06_fingerprint.ipynb #2ae94d23
 _INCIDENTAL = {"NOP", "PUSH_NULL", "PRECALL", "EXTENDED_ARG", "RESUME"}
@@ -191,6 +191,8 @@ class Fingerprint:
         for base in type(recipe).__mro__:
             if not base.__module__.startswith(("trainlab.", "torch.")) and base is not object:
                 self._class(base)
+        own = (method for method in TRAINING_METHODS if overrides(recipe, Recipe, method))
+        self.values["methods of the recipe"] = called_by_training(own)  # two of its classes may have one name
         self.visit("self", recipe)
 
     def visit(self, name: str, value: Any) -> None:

@@ -108,7 +108,7 @@ def compiled(recipe: Recipe, **options: Any) -> Iterator[None]:
     networks = list(recipe.networks())
     for network in networks:
         network.forward = torch.compile(network.forward, dynamic=recipe.shapes_vary or None, **options)
-    limits = {"recompile_limit": 8 + len(networks), "optimize_ddp": False}  # DDP does not wrap the networks
+    limits = {"recompile_limit": 8 + len(networks)}
     try:
         with import_module("torch._inductor.config").patch(fallback_random=True), torch._dynamo.config.patch(limits):
             yield

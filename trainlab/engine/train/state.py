@@ -194,6 +194,8 @@ class TrainingState:
         """Take note of frozen parameters that are about to get their first update."""
         if not (thawed := [name for name, p in self._frozen.items() if p.requires_grad or p.grad is not None]):
             return
+        for phase in self.phases:
+            phase.follow_user()
         held = {name for phase in self.phases for name in phase.optimizers.parameters if name in self._own}
         if strays := sorted(set(thawed) - held):
             raise ValueError(
@@ -252,7 +254,8 @@ class TrainingState:
     def evaluated(self, rate: float | None = None) -> Iterator[Recipe]:
         """The recipe in evaluation mode, with the raw weights or an average. Every rank must enter this."""
         averaged = nullcontext() if rate is None else self.averages.applied(rate)
-        with self.borrowed(), state_restored(self.recipe), evaluating(self.recipe), averaged:
+        restored = state_restored(self.recipe, also=self.moved_helpers().values())
+        with self.borrowed(), restored, evaluating(self.recipe), averaged:
             yield self.recipe
         self.recipe.zero_grad()  # a loss may have called `backward` itself
 
@@ -276,7 +279,7 @@ class TrainingState:
 
     def require_equal_ranks(self, step: int) -> None:
         """End the run if the ranks no longer train one model. Every rank must call this."""
-        if self.group.size == 1:
+        if self.group.size == 1 or self.is_sharded:
             return
         state = own_state(self.recipe)
         first, *others = self.group.gather(digests({k: v for k, v in state.items() if not k.endswith("_extra_state")}))

@@ -26,12 +26,13 @@ class Trainer(TrainingState):
 
     def step(self, batch: Batch, rate_factor: float, report: bool = False) -> None:
         """Make update `batch.step`. With `report`, `metrics` can be asked for afterwards."""
+        self.follow_thawing()  # by a callback
         for phase in (phases := self.due(batch.step)):
             with phase.turn():
                 totals = self.accumulate(phase, batch, report)
                 with self.masters.in_place():  # half-precision weights are updated in float32
                     phase.sum_over_ranks(totals)
-                    self.follow_thawing()
+                    self.follow_thawing()  # inside the loss
                     phase.normalise_and_clip(totals, batch.size)
                     phase.update(totals, rate_factor)  # skipped if not finite
         if any(phase.totals.updated for phase in phases):
