@@ -242,11 +242,12 @@ def pause() -> None:
                 state = {"weights": self.state_dict(), "optimizer": self._optimizer.state_dict()}
                 theirs.append(seconds(lambda: torch.save(state, self._folder / "plain.pt")))
                 (self._folder / "plain.pt").unlink()
-            time.sleep(3 * (done == 1))  # a real run has more than one step before its first checkpoint
+            if done == 1 and self._updates == 1:  # not in the probe of step 2
+                time.sleep(3)  # a real run has more than one step before its first checkpoint
             return sum(weight.square().mean() for weight in self.weights)
 
         def after_step(self, notes: list[Any]) -> None:
-            self._ended = now()
+            self._ended, self._updates = now(), tl.progress().step
 
     with tempfile.TemporaryDirectory() as folder, quiet():
         tl.fit(Large(Path(folder)), torch.zeros(4), out=Path(folder, "run"), steps=11, save_every=2, keep=0)

@@ -10,7 +10,7 @@ __all__ = ['MOST_ITEMS', 'is_library_file', 'is_users_function', 'is_library', '
 import dis
 import sys
 import sysconfig
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
@@ -19,7 +19,7 @@ from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType, NoneType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 import trainlab
 
@@ -27,6 +27,7 @@ import trainlab
 _LIBRARY_ROOTS = (sysconfig.get_path("stdlib"), f"{Path(trainlab.__file__).parent}/", "<frozen")
 
 
+@lru_cache(maxsize=4096)
 def is_library_file(file: str) -> bool:
     return file.startswith(_LIBRARY_ROOTS) or "/site-packages/" in file or "/dist-packages/" in file
 
@@ -86,6 +87,12 @@ def _variables_of(function: FunctionType) -> Iterator[tuple[str, Any]]:
             yield from ((f"{name}.{key}", vars(value)[key]) for key in attributes)
 
 
+@lru_cache(maxsize=1024)
+def _data_attributes(cls: type) -> list[str]:
+    """Of a library's class. Its methods lead to nothing of the user's."""
+    return [key for key, value in vars(cls).items() if not key.startswith("__") and not hasattr(value, "__get__")]
+
+
 def parts_of(name: str, thing: Any) -> Iterator[tuple[str, Any]]:
     """What `thing` holds directly, by name."""
     kind = type(thing)
@@ -100,7 +107,11 @@ def parts_of(name: str, thing: Any) -> Iterator[tuple[str, Any]]:
     elif kind is FunctionType:
         yield from _variables_of(thing) if is_users_function(thing) else ()
         yield name, vars(thing).get("__wrapped__")
-    elif not issubclass(kind, ModuleType) and isinstance(attributes := getattr(thing, "__dict__", None), Mapping):
+    elif issubclass(kind, type) and is_library(thing):
+        yield from ((f"{name}.{key}", vars(thing).get(key)) for key in _data_attributes(thing))
+    elif not issubclass(kind, ModuleType | Tensor) and isinstance(
+        attributes := getattr(thing, "__dict__", None), Mapping
+    ):
         submodules = attributes.get("_modules", {}) if issubclass(kind, nn.Module) else {}
         yield from ((f"{name}.{key}", value) for key, value in {**submodules, **attributes}.items())
         yield from ((base.__name__, base) for base in kind.__mro__[:-1])
@@ -116,5 +127,6 @@ def reachable(
         if type(thing) not in _ATOMS and id(thing) not in seen:
             seen[id(thing)] = thing
             yield name, thing
-            if enters(thing):
+            is_empty = type(thing) in (dict, OrderedDict, list, set) and not thing
+            if not is_empty and enters(thing):
                 waiting.extend(parts_of(name, thing))

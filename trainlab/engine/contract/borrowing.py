@@ -69,10 +69,10 @@ class Buffers:
         }
 
     def remember(self) -> None:
-        self._held = {
-            module: (dict(module._buffers), dict(vars(module))) for module in self._modules if module._buffers
-        }
-        self._values = {key: buffer.detach().clone() for key, buffer in self.current().items()} if self._held else {}
+        holders = [module for module in self._modules if module._buffers]
+        if holders or self._held:
+            self._held = {module: (dict(module._buffers), dict(vars(module))) for module in holders}
+            self._values = {key: buffer.detach().clone() for key, buffer in self.current().items()}
 
     def reshaped(self) -> set[nn.Module]:
         """The modules that have a buffer of another shape or type than at `remember`."""
@@ -145,17 +145,22 @@ def is_ordinary(tensor: Any) -> bool:
 
 
 @contextmanager
-def tensors_restored(tensors: Iterable[Tensor]) -> Iterator[None]:
+def tensors_restored(tensors: Iterable[Tensor], unwritten: set[Tensor] | None = None) -> Iterator[None]:
     """Put back the values, the place and `requires_grad` of these tensors. Their copies wait in main memory."""
-    kept = [(x, x.data, x.requires_grad, x.detach().to("cpu", copy=True)) for x in set(tensors) if is_ordinary(x)]
+    places = {tensor: (tensor.data, tensor.requires_grad) for tensor in tensors if is_ordinary(tensor)}
+    if unwritten is None or sum(tensor.nbytes for tensor in places) < 2**26:
+        unwritten = set()
+    copies = {tensor: tensor.detach().to("cpu", copy=True) for tensor in places if tensor not in unwritten}
     try:
         yield
     finally:
-        for tensor, data, requires_grad, values in kept:
+        for tensor, (data, requires_grad) in places.items():
             if (tensor.data_ptr(), layout_of(tensor)) != (data.data_ptr(), layout_of(data)):
                 tensor.data = data
-            if not torch.equal(bits_of(data.cpu()), bits_of(values)):
-                data.copy_(values)
+            if tensor in copies and not torch.equal(bits_of(data.cpu()), bits_of(copies[tensor])):
+                data.copy_(copies[tensor])
+            elif requires_grad:
+                unwritten.add(tensor)
             if tensor.requires_grad != requires_grad and tensor.is_leaf:
                 tensor.requires_grad_(requires_grad)
 
@@ -176,10 +181,10 @@ def extra_state_restored(recipe: Recipe) -> Iterator[None]:
 
 
 @contextmanager
-def state_restored(recipe: Recipe, also: Iterable[Tensor] = ()) -> Iterator[None]:
+def state_restored(recipe: Recipe, also: Iterable[Tensor] = (), unwritten: set[Tensor] | None = None) -> Iterator[None]:
     """Put back the recipe's own state, and the tensors `also`."""
     (buffers := Buffers(recipe)).remember()
-    with extra_state_restored(recipe), tensors_restored([*_own_parameters(recipe), *also]):
+    with extra_state_restored(recipe), tensors_restored([*_own_parameters(recipe), *also], unwritten):
         yield
     buffers.keep_if(False)
 
@@ -243,13 +248,15 @@ def attributes_restored(recipe: Recipe) -> Iterator[list[Tensor]]:
 
 
 @contextmanager
-def without_trace(recipe: Recipe, also: Iterable[Tensor] = ()) -> Iterator[None]:
+def without_trace(recipe: Recipe, also: Iterable[Tensor] = (), unwritten: set[Tensor] | None = None) -> Iterator[None]:
     """Undo all that is done to the recipe and to the global generators. `also` are large tensors that may change."""
     with borrowed_generators(), attributes_restored(recipe) as tensors, extra_state_restored(recipe):
         small = (tensor for tensor in tensors if is_ordinary(tensor) and tensor.numel() <= _SMALL)
         parameters = [(parameter, parameter.data, parameter.grad) for parameter in recipe.parameters()]
         try:
-            with tensors_restored([*_own_parameters(recipe), *Buffers(recipe).current().values(), *small, *also]):
+            with tensors_restored(
+                [*_own_parameters(recipe), *Buffers(recipe).current().values(), *small, *also], unwritten
+            ):
                 recipe.zero_grad()
                 yield
         finally:

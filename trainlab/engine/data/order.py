@@ -57,14 +57,13 @@ class Shuffles:
         self._always_stored, self._stored = always_stored, dict[tuple[int, int], dict[int, np.ndarray]]()
 
     def take(self, seed: int, examples: int, epoch: int, positions: range) -> list[int]:
-        key = derive_seed(seed, "order", epoch)
         if examples > MOST_STORED and not self._always_stored:
-            return computed_shuffle(key, examples, positions).tolist()
+            return computed_shuffle(derive_seed(seed, "order", epoch), examples, positions).tolist()
         if epoch not in (stored := self._stored.setdefault((seed, examples), {})):
             if len(stored) == 2:
                 del stored[next(iter(stored))]
             # NumPy promises that RandomState, unlike Generator, gives the same stream in every version.
-            stored[epoch] = np.random.RandomState(key % 2**32).permutation(examples)
+            stored[epoch] = np.random.RandomState(derive_seed(seed, "order", epoch) % 2**32).permutation(examples)
         return stored[epoch][positions.start : positions.stop].tolist()
 
 

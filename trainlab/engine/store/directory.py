@@ -15,6 +15,7 @@ import time
 import traceback
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import lru_cache
 from itertools import chain
 from pathlib import Path
 from typing import IO, Any
@@ -59,6 +60,9 @@ def _new_home(descriptor: int, old: Path) -> Path:
     raise FolderLost(f"{old} was deleted or moved away while it was being trained, so that run has ended.")
 
 
+_joined = lru_cache(maxsize=256)(Path.joinpath)  # a fast run asks for the same few paths again and again
+
+
 class _Inside:
     """An attribute that gives the path of one of the run's files."""
 
@@ -66,7 +70,7 @@ class _Inside:
         self.name = name
 
     def __get__(self, directory: "RunDirectory", _: type) -> Path:
-        return directory.path / self.name
+        return _joined(directory.path, self.name)
 
 # %% ../../../nbs/engine/store/00_directory.ipynb #2fc315ea
 class RunDirectory:
@@ -90,7 +94,7 @@ class RunDirectory:
 
     @property
     def path(self) -> Path:
-        if (followed := self._followed) is not None and not _leads_to(self._path / ".lock", followed.fileno()):
+        if (followed := self._followed) is not None and not _leads_to(_joined(self._path, ".lock"), followed.fileno()):
             self._path = _new_home(followed.fileno(), self._path)
         return self._path
 

@@ -47,20 +47,21 @@ def _leaves(batch: Any) -> Iterator[Any]:
 
 
 def digest_of(batch: Any) -> Digest:
-    exact, size, weighted = hashlib.sha256(), 0.0, 0.0
-    for number, leaf in enumerate(_leaves(batch)):
+    exact, reals = hashlib.sha256(), [np.zeros(0)]
+    for leaf in _leaves(batch):
         if isinstance(leaf, Tensor):
-            leaf = (leaf.to_padded_tensor(0) if leaf.is_nested else leaf.to_dense()).detach().cpu()
-            leaf = (leaf.double() if leaf.is_floating_point() else leaf).numpy(force=True)
+            leaf = leaf.to_padded_tensor(0) if leaf.is_nested else leaf.to_dense()
+            leaf = (leaf.float() if leaf.dtype == torch.bfloat16 else leaf).numpy(force=True)
         values = np.asarray(leaf)
         exact.update(repr(values.shape).encode())
         if values.dtype.kind in "fc":
-            values = np.nan_to_num(np.real(values).astype(float).ravel(), posinf=0, neginf=0)
-            size += float(np.abs(values).sum())
-            weighted += float((values * np.sin(np.arange(len(values)) + number + 1.0)).sum())
+            reals.append(values.real.ravel())
         elif values.dtype.kind != "O":
             exact.update(values.tobytes())
-    return [exact.hexdigest()[:16], size, weighted]
+    values = np.concatenate(reals)  # in float64, like the first
+    values[~np.isfinite(values)] = 0
+    weights = np.resize(np.sin(np.arange(1, min(len(values), 10_007) + 1)), len(values))
+    return [exact.hexdigest()[:16], float(np.abs(values).sum()), float((values * weights).sum())]
 
 
 def same_data(old: Digest, new: Digest) -> bool:
@@ -74,9 +75,8 @@ def _in_memory(data: Any) -> Any:
         return [_in_memory(data.dataset), _in_memory(list(data.indices))]
     if type(data) not in (list, tuple, Tensor, np.ndarray):
         return None
-    values_each = sum(
-        math.prod(getattr(leaf, "shape", (1000,))) + 1000 * isinstance(data, list | tuple) for leaf in _leaves(data[0])
-    )
+    is_list = isinstance(data, list | tuple)  # whose items are slow to go through, however small
+    values_each = sum(math.prod(getattr(leaf, "shape", ())) + 4096 * is_list for leaf in _leaves(data[0]))
     return data[:: len(data) * values_each // 2**22 + 1]
 
 
@@ -134,12 +134,13 @@ def take_probe(
     settings: Settings,
     device: torch.device,
     also: Iterable[Tensor] = (),
+    unwritten: set[Tensor] | None = None,
 ) -> Probe:
-    """Answer `question`. `losses` may prepare the recipe, since all is undone afterwards, in the tensors `also` too."""
+    """Answer `question`. `losses` may prepare the recipe, since it is run `without_trace`."""
     probe = replace(question, batch=None, losses={}, trouble=None, conditions=_conditions(device), drew_noise=False)
     settings = replace(settings, steps=probe.steps, seed=probe.seed, batch_size=probe.batch_size)
     place = Progress(probe.step, probe.steps, 0, probe.batch_size, {}, probe.seed, Group(device))
-    with without_trace(recipe, also), torch.enable_grad(), at(settings.progress(probe.step)):
+    with without_trace(recipe, also, unwritten), torch.enable_grad(), at(settings.progress(probe.step)):
         try:
             functions, collectives = losses(), _collectives()
             batch = Loader(data, recipe, settings)[Part("train", max(1, probe.step), 0, probe.examples)]

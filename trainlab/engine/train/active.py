@@ -118,6 +118,7 @@ class Prober:
 
     def __init__(self, job: Job, group: Group, warn: Callable[[str], None]) -> None:
         self._job, self._group, self._warn, self._question = job, group, warn, job.question(0)
+        self._unwritten = set[Any]()
         self._footprint = Footprint(job.recipe, job.settings) if group.rank == 0 else None
         self._data = digest_data(job.recipe, job.train, job.valid, job.settings) if group.rank == 0 else {}
 
@@ -132,7 +133,9 @@ class Prober:
         job, question = self._job, replace(self._question, step=step, data=self._data, changed={})
         with trainer.borrowed() as recipe:
             ask = partial(take_probe, recipe=recipe, losses=trainer.losses, data=job.train, settings=job.settings)
-            ask = partial(ask, device=self._group.device, also=trainer.moved_helpers().values())
+            ask = partial(
+                ask, device=self._group.device, also=trainer.moved_helpers().values(), unwritten=self._unwritten
+            )
             probe = ask(question)
             if probe.trouble and "raised" in probe.trouble and job.settings.micro_batch > len(question.examples):
                 probe = ask(replace(question, examples=list(map(int, job.examples(1)[: job.settings.micro_batch]))))
@@ -162,6 +165,7 @@ class ActiveRun:
             self.writer.warn(f"These were not restored from the checkpoint: {'; '.join(unrestored[:10])}.")
         self._trained, self._prober = _finite_and_trainable(job), Prober(job, group, observers.warn)
         self._is_replacing = group.rank == 0 and is_replacing(job.directory)
+        self._always_reports = job.settings.monitors_training  # since any step may turn out to be saved
         self._metrics = set[str]()  # the names that this call has logged
         self.trainer = job.trainer(group, observers, self._shrink)
         cleanup.callback(self._close_trainer)
@@ -184,7 +188,8 @@ class ActiveRun:
         self._report = ProgressReport(self.writer, settings, job.start, group.device, on_progress)
         self._profiler = Profiler(self.writer, job.directory, settings.steps, group)
         self._skip_watch = SkipWatch(job, self.writer)
-        self.observers.members += [self._profiler, self._report, Warnings(self.writer.warn)]
+        self.observers.members += [self._profiler, self._report]
+        self.observers.warnings = Warnings(self.writer.warn)
         if group.rank == 0 and not (settings.shard and group.size > 1) and "+gradients" in "".join(settings.trackers):
             self.observers.members.append(Histograms(self.writer, settings))
         cleanup.callback(self._report.write, "ending")
@@ -205,9 +210,7 @@ class ActiveRun:
             self._profiler.start(self.settings.profile)
         self.observers.before_step(step)
         set_progress(self.settings.progress(step))
-        self.trainer.step(
-            next(self._batches), self.rates.factor(step), report=due.log or self.settings.monitors_training
-        )
+        self.trainer.step(next(self._batches), self.rates.factor(step), report=due.log or self._always_reports)
         for phase in self.trainer.phases:
             if not phase.sync_free or due.log or due.validate or due.save or self._is_replacing:
                 self._skip_watch.check(phase.skips, step)
@@ -226,9 +229,10 @@ class ActiveRun:
         self.row = self.trainer.metrics(self.step) | self._report.take_speed()
         self.writer.log(self.step, self.row)
         self.events.show(self.row)
-        self._metrics |= self.row.keys()
-        if len(self.trainer.due(self.step)) == len(self.trainer.phases) and not self.job.callbacks:
-            self._has_monitor()
+        if not self._metrics.issuperset(self.row):
+            self._metrics.update(self.row)
+            if len(self.trainer.due(self.step)) == len(self.trainer.phases) and not self.job.callbacks:
+                self._has_monitor()
 
     def _has_monitor(self, is_final: bool = False) -> bool:
         """Whether the monitor is among the metrics so far. One of validation is looked for there."""

@@ -52,6 +52,7 @@ class Observers(Observer):
 
     def __init__(self, *members: Observer) -> None:
         self.members = list(members)
+        self.warnings = Observer()  # which hears the warnings alone, so that it costs a step nothing
 
     @property
     def times_parts(self) -> bool:  # type: ignore[override]
@@ -74,8 +75,7 @@ class Observers(Observer):
             member.after_step(step)
 
     def warn(self, text: str) -> None:
-        for member in self.members:
-            member.warn(text)
+        self.warnings.warn(text)
 
 
 class Warnings(Observer):

@@ -13,7 +13,7 @@ import math
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from operator import itemgetter
+from operator import is_, itemgetter
 from typing import Any
 
 import torch
@@ -270,7 +270,7 @@ class Optimizers:
             for member in self.members:
                 member.find_parameters()
             self._find_parameters()
-        if has_grown or any(group["lr"] is not left for group, left in zip(groups, self._left, strict=True)):
+        if has_grown or not all(map(is_, map(itemgetter("lr"), groups), self._left)):
             own = {id(left): rate for left, rate in zip(self._left, self._own_rates, strict=True)}
             self._own_rates = [own.get(id(group["lr"]), group["lr"]) for group in groups]
             self._left = [group["lr"] for group in groups]
@@ -283,10 +283,11 @@ class Optimizers:
 
     def set_rate(self, factor: float) -> float:
         """Scale each group's own rate, and return the first group's. Adafactor may have none."""
-        self._factor = factor
-        self._left = [rate if rate is None or factor == 1 else rate * factor for rate in self._own_rates]
-        for group, rate in zip(self._groups(), self._left, strict=True):
-            group["lr"] = rate
+        if factor != 1 or self._left is not self._own_rates:
+            scaled = (rate if rate is None else rate * factor for rate in self._own_rates)
+            self._left, self._factor = self._own_rates if factor == 1 else list(scaled), factor
+            for group, rate in zip(self._groups(), self._left, strict=True):
+                group["lr"] = rate
         return math.nan if self._left[0] is None else self._left[0]
 
     def step(self, skip: Tensor | None = None) -> None:

@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -83,6 +84,9 @@ class Totals:
         return self.weight > 0 and (is_unknown or bool(self.finite))
 
 # %% ../../../nbs/engine/train/04_phases.ipynb #bcac0e42
+_IS_SPARSE = attrgetter("is_sparse")
+
+
 class ActivePhase:
     """A `Phase` during a run. It is number `index` among the recipe's. `kept` are the user's own schedulers."""
 
@@ -127,7 +131,8 @@ class ActivePhase:
     def turn(self) -> Iterator[None]:
         """Only this phase's parameters take gradients. If the update is skipped, the buffers are rolled back."""
         self.buffers.remember()
-        self.follow_user()
+        if self._others:  # some of which may have been given to this phase since
+            self.follow_user()
         paused = [parameter for parameter in self._others if parameter.requires_grad]
         for parameter in paused:
             parameter.requires_grad_(False)
@@ -233,7 +238,7 @@ class ActivePhase:
 
     def _gradients(self) -> list[Tensor]:
         gradients = [gradient for parameter in self.parameters if (gradient := parameter.grad) is not None]
-        if not any(gradient.is_sparse for gradient in gradients):
+        if not any(map(_IS_SPARSE, gradients)):
             return gradients
         for member in self.optimizers.members:
             for parameter in member.parameters.values():

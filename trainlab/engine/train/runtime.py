@@ -9,7 +9,7 @@ __all__ = ['tf32_switches', 'set_tf32_switches', 'matrix_products', 'MasterWeigh
 # %% ../../../nbs/engine/train/00_runtime.ipynb #30841b39
 import gc
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from importlib import import_module
 from operator import attrgetter
 from typing import Any
@@ -87,9 +87,12 @@ class MasterWeights:
     def drop_gradients(self) -> None:
         self._gradients.clear()
 
-    @contextmanager
-    def in_place(self) -> Iterator[None]:
+    def in_place(self) -> AbstractContextManager[None]:
         """For a while, each parameter is its master and has the float32 gradient."""
+        return self._swapped() if self.half else nullcontext()
+
+    @contextmanager
+    def _swapped(self) -> Iterator[None]:
         rounded = {parameter: parameter.data for parameter in self.current()}
         for parameter, master in self.values.items():
             parameter.data = master

@@ -174,6 +174,7 @@ class TrainingState:
         self._thawed: dict[str, Tensor | None] = {}  # with their first values, if post-hoc EMA needs those
         trainable = (parameter for parameter in self._parameters.values() if parameter.requires_grad)
         self.averages = Averages(self.recipe, trainable, settings.ema, bool(settings.ema_snapshots), self.masters)
+        self._unwritten_in_evaluation = set[Tensor]()
         self._helper_digests, self._moved_helpers = digests(helper_tensors(self.recipe)), set[str]()
 
     def _place(self, recipe: Recipe) -> Recipe:
@@ -192,6 +193,8 @@ class TrainingState:
 
     def follow_thawing(self) -> None:
         """Take note of frozen parameters that are about to get their first update."""
+        if not self._frozen:
+            return
         if not (thawed := [name for name, p in self._frozen.items() if p.requires_grad or p.grad is not None]):
             return
         for phase in self.phases:
@@ -254,7 +257,7 @@ class TrainingState:
     def evaluated(self, rate: float | None = None) -> Iterator[Recipe]:
         """The recipe in evaluation mode, with the raw weights or an average. Every rank must enter this."""
         averaged = nullcontext() if rate is None else self.averages.applied(rate)
-        restored = state_restored(self.recipe, also=self.moved_helpers().values())
+        restored = state_restored(self.recipe, self.moved_helpers().values(), self._unwritten_in_evaluation)
         with self.borrowed(), restored, evaluating(self.recipe), averaged:
             yield self.recipe
         self.recipe.zero_grad()  # a loss may have called `backward` itself
