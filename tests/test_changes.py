@@ -5,6 +5,8 @@ import json
 import shutil
 import sys
 import warnings
+from argparse import Namespace
+from collections import ChainMap, deque
 from pathlib import Path
 
 import pytest
@@ -222,8 +224,66 @@ def test_state_that_no_checkpoint_holds_is_named_and_still_resumes(tmp_path, inc
             self.beta = self.beta + increment
 
     tl.fit(Drifting(), Points(), out=tmp_path, steps=3)
-    with pytest.warns(UserWarning, match="changed self.beta, which no checkpoint holds"):
+    with pytest.warns(UserWarning) as heard:
         assert tl.fit(Drifting(), Points(), out=tmp_path, steps=5).step == 5
+    assert "changed self.beta, which no checkpoint holds" in str(heard[-1].message)
+
+
+def test_a_counter_that_matters_only_later_and_a_replay_buffer_are_named_at_a_resume(tmp_path):
+    class Late(Denoiser):
+        def __init__(self):
+            super().__init__()
+            self.calls = 0
+
+        def loss(self, batch):
+            self.calls += 1
+            return super().loss(batch * (1 + (self.calls > 50)))
+
+    class Replaying(Denoiser):
+        def __init__(self):
+            super().__init__()
+            self.earlier = deque(maxlen=3)
+
+        def loss(self, batch):
+            self.earlier.append(batch)
+            return super().loss(self.earlier[0])
+
+    for kind, name in ((Late, "self.calls"), (Replaying, "self.earlier")):
+        tl.fit(kind(), Points(), out=tmp_path / name, steps=3)
+        with pytest.warns(UserWarning) as heard:
+            tl.fit(kind(), Points(), out=tmp_path / name, steps=5)
+        assert f"changed {name}" in str(heard[-1].message)
+
+
+class Lazy(Denoiser):
+    """Its options act only at a step that the run has not reached."""
+
+    def __init__(self, options, read, gamma=0.5):
+        super().__init__()
+        self.options, self.read = options, read
+        self.decay = torch.optim.lr_scheduler.StepLR(torch.optim.Adam(self.parameters()), 100, gamma)
+
+    def loss(self, batch):
+        return super().loss(batch * (self.read(self.options) if tl.progress().step > 100 else 1))
+
+    def optimizers(self, lr):
+        return tl.Phase(self.decay.optimizer, scheduler=self.decay)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda value: Lazy(Namespace(scale=value), lambda options: getattr(options, "scale", 1)),
+        lambda value: Lazy(Namespace(scale=value), lambda options: max(vars(options).values())),
+        lambda value: Lazy(ChainMap({"scale": value}), lambda options: options["scale"]),
+        lambda value: Lazy(1, float, gamma=value),
+    ],
+)
+def test_an_option_that_acts_only_later_is_compared(tmp_path, make):
+    for _ in range(2):
+        tl.fit(make(0.1), Points(), out=tmp_path, steps=2)
+    with pytest.raises(ValueError, match=r"0.1\]? +\| \[?0.9"):
+        tl.fit(make(0.9), Points(), out=tmp_path, steps=2)
 
 
 def test_the_probe_uses_up_no_iterator_and_no_global_count(tmp_path):
@@ -350,3 +410,17 @@ def test_a_stored_run_still_refuses_an_edit_and_resumes_in_the_present_format(tm
     record = json.loads((out / "run.json").read_text())
     assert (record["format"], record["stores_shuffles"], record["changes"]) == (2, number == 1, [])
     assert read_json(out / "checkpoints/step-8/probe.json")["losses"]
+
+
+def test_what_a_loss_asks_of_its_run_or_counts_is_not_repeated_by_the_probe(tmp_path):
+    calls = 0
+
+    class Asking(Denoiser):
+        def loss(self, batch):
+            nonlocal calls
+            calls += 1
+            if tl.progress().step == 2:
+                tl.Run(tmp_path).stop()
+            return super().loss(batch)
+
+    assert [tl.fit(Asking(), Points(), out=tmp_path, steps=6).step for _ in range(2)] == [2, 6] and calls == 6

@@ -76,7 +76,7 @@ def test_signatures_and_flags_have_only_grown():
 
 
 class Line(tl.Recipe):
-    """The recipe of tests/format-1/line, which trained it with `SETTINGS` and stopped at step 5. Do not edit it."""
+    """The recipe of tests/format-N/line, which trained it with `SETTINGS` and stopped at step 5. Do not edit it."""
 
     def __init__(self):
         super().__init__()

@@ -331,3 +331,71 @@ def test_check_foresees_refusals_and_warnings(said, monkeypatch):
     monkeypatch.setattr(checking, "_sending", lambda *_: lambda: "not tried")
     findings = tl.check((REFUSED | WARNED)[said](), Points(), seconds=0.1)
     assert re.search(said, " ".join(findings.problems.values()))
+
+
+def test_check_passes_a_thawed_layer_and_a_moving_teacher_and_leaves_the_teacher_alone(monkeypatch):
+    class Distilling(Thawed):
+        def __init__(self):
+            super().__init__()
+            self.teacher = nn.Linear(16, 4)
+
+        def frozen_modules(self):
+            return [self.teacher]
+
+        def loss(self, batch):
+            return super().loss(batch).value + (self.teacher.bias - self.net[3].bias).square().mean()
+
+        def after_step(self, notes):
+            self.teacher.bias.lerp_(self.net[3].bias, 0.1)
+
+    monkeypatch.setattr(checking, "_sending", lambda *_: lambda: "not tried")
+    assert tl.check(recipe := Distilling(), Points(), seconds=0.1).problems.keys() <= {"overfitting"}
+    assert torch.equal(recipe.teacher.bias, Distilling().teacher.bias)
+
+
+def test_an_optimiser_and_a_scheduler_from_init_serve_a_second_call(tmp_path, monkeypatch):
+    class Equipped(Denoiser):
+        def __init__(self):
+            super().__init__()
+            self.adam = torch.optim.Adam(self.parameters(), 0.1)
+            self.decay = torch.optim.lr_scheduler.ExponentialLR(self.adam, 0.5)
+
+        def optimizers(self, lr):
+            return self.adam
+
+        def after_step(self, notes):
+            self.decay.step()
+            super().after_step(notes)
+
+    settings, recipe = dict(steps=6, schedule="linear"), Equipped()
+    whole = tl.fit(Equipped(), Points(), out=tmp_path / "whole", **settings)
+    fit_until(3, monkeypatch, recipe, Points(), out=tmp_path / "a", **settings)
+    for overwrite in (False, True):
+        assert_same_run(tl.fit(recipe, Points(), out=tmp_path / "a", overwrite=overwrite, **settings), whole)
+
+
+def test_a_second_optimiser_and_an_average_that_the_recipe_holds_resume_exactly(tmp_path, monkeypatch):
+    from diffusers import EMAModel
+
+    class Holding(Denoiser):
+        def __init__(self):
+            super().__init__()
+            self.temperature = nn.Parameter(torch.ones(()), requires_grad=False)
+            self.adam, self.average = torch.optim.Adam([self.temperature], 0.1), EMAModel(self.net.parameters())
+
+        def loss(self, batch):
+            return super().loss(batch * self.temperature)
+
+        def optimizers(self, lr):
+            return torch.optim.SGD(self.net.parameters(), lr)
+
+        def after_step(self, notes):
+            self.temperature.grad = self.temperature**3
+            self.adam.step(), self.adam.zero_grad(), self.average.step(self.net.parameters())
+            super().after_step(notes)
+
+    fit_until(3, monkeypatch, Holding(), Points(), out=tmp_path / "a", steps=6)
+    recipes = {name: Holding() for name in "ab"}
+    runs = [tl.fit(recipe, Points(), out=tmp_path / name, steps=6) for name, recipe in recipes.items()]
+    assert_identical(*(run.weights() for run in runs))
+    torch.testing.assert_close(*(recipe.average.state_dict() for recipe in recipes.values()), rtol=0, atol=0)

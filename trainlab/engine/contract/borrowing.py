@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from ..base.objects import is_library, is_users_function, names_used, reachable
+from ..base.objects import closure_of, is_library, is_users_function, names_used, reachable
 from ..base.processes import Group
 from ..base.seeds import borrowed_generators
 from .recipe import Recipe, overrides, own_modules
@@ -222,6 +222,15 @@ def _put_back_attributes(cls: type, values: dict[str, Any]) -> None:
             setattr(cls, name, value)
 
 
+def _note_variables(function: FunctionType, undo: ExitStack) -> None:
+    """Those that it assigns to as `global` or `nonlocal`."""
+    code, known, outer = function.__code__, function.__globals__, closure_of(function)
+    undo.callback(known.update, {name: known[name] for name in names_used(code, "STORE_GLOBAL") & known.keys()})
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        if name in outer and name in names_used(code, "STORE_DEREF"):
+            undo.callback(setattr, cell, "cell_contents", outer[name])
+
+
 @contextmanager
 def attributes_restored(recipe: Recipe) -> Iterator[list[Tensor]]:
     """Put back the attributes and the containers' items that `recipe` reaches. Gives the tensors among them."""
@@ -236,8 +245,7 @@ def attributes_restored(recipe: Recipe) -> Iterator[list[Tensor]]:
             elif issubclass(kind, Optimizer):
                 containers += [thing.param_groups, *thing.param_groups]
             elif is_users_function(thing):
-                assigned = names_used(thing.__code__, "STORE_GLOBAL") & thing.__globals__.keys()
-                undo.callback(thing.__globals__.update, {name: thing.__globals__[name] for name in assigned})
+                _note_variables(thing, undo)
             elif issubclass(kind, type) and _is_open(thing):
                 undo.callback(_put_back_attributes, thing, dict(vars(thing)))
             elif _is_open(thing) and isinstance(getattr(thing, "__dict__", None), dict):

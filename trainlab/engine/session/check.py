@@ -24,6 +24,7 @@ from torch.utils.data import Subset
 from ..base.config import printable
 from ..base.processes import Group, default_device
 from ..base.seeds import borrowed_generators
+from ..contract.borrowing import tensors_restored
 from ..contract.inner import private_copy
 from ..contract.recipe import Recipe, at
 from ..data.loading import Batch, Microbatch, tensors_in
@@ -35,6 +36,7 @@ from .replay import finding_nonfinite
 from ..store.checkpoints import Checkpoints
 from ..store.directory import RunDirectory
 from ..store.identity import Footprint
+from ..store.weights import helper_tensors
 from ..train.active import warn_of_generators
 from ..train.job import Job
 from ..train.observers import Warnings
@@ -68,7 +70,7 @@ class _Problem(Exception):
 class _Checks:
     def __init__(self, job: Job, untouched: Recipe | None, seconds: float) -> None:
         self.job, self.untouched, self.seconds, self.group = job, untouched, seconds, Group(default_device())
-        self.stream, self.reached = job.batches(1, self.group), set[str]()
+        self.stream, self.unreached = job.batches(1, self.group), set[str]()
         self.changed_in_place, self.warnings = False, list[str]()
 
     def _step(self, trainer: Trainer, step: int, batch: Batch) -> dict[str, float]:
@@ -91,6 +93,7 @@ class _Checks:
             found = hooks.enter_context(finding_nonfinite(self.job.recipe))
             for name, parameter in self.job.recipe.named_parameters():
                 if parameter.requires_grad:
+                    self.unreached.add(name)
                     hooks.enter_context(parameter.register_hook(lambda g, name=name: self._note_gradient(name, g)))
             for step in range(1, _TRIAL_STEPS + 1):
                 metrics = self._step(self.trainer, step, next(self.stream))
@@ -105,13 +108,13 @@ class _Checks:
 
     def _note_gradient(self, name: str, gradient: Tensor) -> None:
         if gradient.is_sparse or gradient.any():
-            self.reached.add(name)
+            self.unreached.discard(name)
 
     def gradients(self) -> str:
         recipe, held = self.job.recipe, {p for phase in self.trainer.phases for p in phase.parameters}
         trainable = {name: p for name, p in recipe.named_parameters() if p.requires_grad}
         in_no_optimizer = [name for name, p in trainable.items() if p not in held]
-        unreached = [name for name, p in trainable.items() if p in held and name not in self.reached]
+        unreached = [name for name, p in trainable.items() if p in held and name in self.unreached]
         faults = [
             (in_no_optimizer, "No optimiser holds {}. Add them in optimizers(), or freeze them."),
             (unreached, "No gradient reaches {}. Look for .detach() or an unused layer, or freeze them."),
@@ -148,9 +151,11 @@ class _Checks:
             Checkpoints(job.directory.checkpoints).save(1, self.trainer.state(), {})
             job.load_weights()
             restored = job.trainer(self.group)
-        for step in range(_TRIAL_STEPS + 1, _TRIAL_STEPS + 3):
-            batch = next(self.stream)
-            ours, theirs = (self._step(one, step, batch).get("train/loss", 0) for one in (self.trainer, restored))
+        batches, losses = {step: next(self.stream) for step in (_TRIAL_STEPS + 1, _TRIAL_STEPS + 2)}, []
+        for trainer in (self.trainer, restored):
+            with tensors_restored(self.trainer.moved_helpers().values()):  # which the two copies share
+                losses.append([self._step(trainer, *both).get("train/loss", 0) for both in batches.items()])
+        for ours, theirs in zip(*losses, strict=True):
             if not math.isclose(ours, theirs, rel_tol=1e-5 if self.group.device.type == "cpu" else 1e-3, abs_tol=1e-9):
                 raise _Problem(
                     f"Restored from a checkpoint it gives a loss of {theirs:.6g} instead of {ours:.6g}, so a resume "
@@ -246,6 +251,7 @@ def check(recipe: Recipe, data: Examples, *, batch_size: int = 4, lr: float = 1e
 
     with ExitStack() as cleanup, borrowed_generators(), torch.enable_grad(), at(job.settings.progress(0)):
         sending, untouched = _sending(job, cleanup), None
+        cleanup.enter_context(tensors_restored(helper_tensors(recipe).values()))  # a copy shares them
         try:
             job.recipe, untouched = private_copy(recipe), recipe
         except (TypeError, RuntimeError):  # it holds a lock, say; so it is trained itself, and put back

@@ -8,7 +8,8 @@ __all__ = ['read_start', 'identify_call', 'Comparison', 'compare_with_run', 'mar
 # %% ../../../nbs/engine/session/01_comparing.ipynb #7e7c8406
 import ast
 import hashlib
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from operator import setitem
@@ -20,6 +21,7 @@ import torch
 from torch import nn
 
 from ..base.config import listing
+from ..base.objects import is_users_function, names_used, reachable
 from ..base.processes import default_device
 from ..base.seeds import borrowed_generators
 from ..contract.borrowing import attributes_restored, is_ordinary, layout_of, without_trace
@@ -49,7 +51,7 @@ from trainlab.engine.store.weights import (
     read_weights_file,
 )
 from ..train.job import Job
-from ..train.optimizers import Unsupported
+from ..train.optimizers import Unsupported, reset_if_used
 from ..train.runtime import release_memory
 from ..train.state import check_state, checked_phases
 
@@ -57,13 +59,16 @@ from ..train.state import check_state, checked_phases
 _NOT_OPTIONS = {"params", "param_names", "lr", "initial_lr", "max_lr", "min_lr", "fused", "foreach", "capturable"}
 
 
-def _options_of(name: str, phase: Phase, lr: float) -> dict[str, Any]:
+def _options_of(name: str, phase: Phase, kept: Sequence[Any], lr: float) -> dict[str, Any]:
     groups = [group for optimizer in phase.optimizers for group in optimizer.param_groups]
     keys = sorted({key for group in groups for key in group} - _NOT_OPTIONS)
     options = {key: [group.get(key) for group in groups] for key in keys}
     rates = [group.get("initial_lr", group["lr"]) for group in groups]
     if lr and None not in rates:
         options["rate / lr"] = [float(f"{rate / lr:.6g}") for rate in rates]
+    for scheduler in (*phase.schedulers, *(one for one in kept if one.optimizer in phase.optimizers)):
+        numbers = {key: value for key, value in scheduler.state_dict().items() if isinstance(value, int | float)}
+        options |= {f"{type(scheduler).__name__}.{key}": [value] for key, value in numbers.items() if key[0] != "_"}
     found = {key: concealed(repr(values)) for key, values in options.items() if " at 0x" not in repr(values)}
     found["classes"] = ", ".join(type(one).__name__ for one in (*phase.optimizers, *phase.schedulers))
     found |= {"every": repr(phase.every), "clip": repr(phase.clip)}
@@ -73,14 +78,17 @@ def _options_of(name: str, phase: Phase, lr: float) -> dict[str, Any]:
 def _optimizer_options(job: Job, steps: int) -> dict[str, str]:
     for helper in job.recipe.frozen_modules():
         helper.requires_grad_(False)
-    with borrowed_generators(), attributes_restored(job.recipe), at(Progress(0, steps, 0, job.settings.batch_size)):
-        try:
-            phases, _ = checked_phases(job.recipe, job.settings.lr, job.callbacks)
-        except Unsupported:
-            raise
-        except Exception:  # they may need the GPU; any real mistake is raised again when training starts
-            return {}
-    return {k: v for name, phase in phases.items() for k, v in _options_of(name, phase, job.settings.lr).items()}
+    with borrowed_generators(), at(Progress(0, steps, 0, job.settings.batch_size)):
+        reset_if_used(job.recipe, *job.callbacks)
+        with attributes_restored(job.recipe):
+            try:
+                phases, kept = checked_phases(job.recipe, job.settings.lr, job.callbacks)
+            except Unsupported:
+                raise
+            except Exception:  # they may need the GPU; any real mistake is raised again when training starts
+                return {}
+            found = (_options_of(name, phase, kept, job.settings.lr) for name, phase in phases.items())
+            return {name: value for options in found for name, value in options.items()}
 
 
 def read_start(source: Path) -> tuple[dict[str, Any], list[str]]:
@@ -113,6 +121,7 @@ class Comparison:
     changes: list[Change]
     data: list[Change] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    lost: list[str] = field(default_factory=list)  # what training had changed, and a resume starts again
 
 
 def compare_with_run(job: Job, identity: Mapping[str, Any], allow_changes: bool) -> Comparison:
@@ -157,7 +166,12 @@ def _compare_probes(job: Job, saved: Probe, hints: list[Change], found: Comparis
         now = job.probe(saved, default_device(), of_checkpoint=True)
         is_other_batch = bool(saved.batch and now.batch and not same_data(saved.batch, now.batch))
         is_comparable = not (found.changes or saved.trouble or is_other_batch)
-        doubt = _judge_loss(job, saved, now, found) if is_comparable else None
+        reached = fingerprint(job.recipe, job.settings)
+        values = reached.values | reached.hints
+        stale = [name for name, value in saved.changed.items() if values.get(name) != value]
+        found.lost = [name for name in stale if _looks_like_state(name, saved.changed[name], values.get(name))]
+        doubt = _judge_loss(job, saved, now, stale, found) if is_comparable else None
+        found.lost = _not_set_by_callbacks(job, found.lost)
     if torch.cuda.is_initialized():
         release_memory()
     data = digest_data(job.recipe, job.train, job.valid, job.settings)
@@ -179,44 +193,55 @@ def _compare_probes(job: Job, saved: Probe, hints: list[Change], found: Comparis
     found.warnings += [doubt] if doubt else []
 
 
-def _judge_loss(job: Job, saved: Probe, now: Probe, found: Comparison) -> str | None:
+def _looks_like_state(name: str, then: str | None, now: str | None) -> bool:
+    """A number or a tensor that has moved, as opposed to a list of logged values or something built on first use."""
+    is_number_or_tensor = re.fullmatch(r"-?[\d.e+-]+|shape .*", then or "")
+    is_in_a_dict = name.endswith("']")
+    return name.startswith("self.") and bool(is_number_or_tensor) and (now not in (None, "None") or is_in_a_dict)
+
+
+def _not_set_by_callbacks(job: Job, names: list[str]) -> list[str]:
+    functions = (thing for _, thing in reachable({"callbacks": job.callbacks}) if is_users_function(thing))
+    assigned = {name for one in functions for name in names_used(one.__code__, "STORE_ATTR", "LOAD_CONST")}
+    return [name for name in names if name.rpartition(".")[2] not in assigned]
+
+
+def _judge_loss(job: Job, saved: Probe, now: Probe, stale: list[str], found: Comparison) -> str | None:
     """Add a loss that has changed to `found`. Returns a warning instead if that cannot be decided."""
     if now.trouble:
         return f"The loss could not be compared with that of step {job.start}, since {now.trouble}."
     if (verdict := compare_losses(saved, now)) == "same":
         return None
     both = f"On the same examples the loss is {describe_losses(now)}; the checkpoint's was {describe_losses(saved)}."
-    stale, lost, again = _probe_with_earlier_numbers(job, saved)
-    if stale and not again.trouble and compare_losses(saved, again) == "same" and job.callbacks:
-        return None  # a callback will set them again
-    if lost or again.trouble or (stale and compare_losses(saved, again) != "different"):
-        return (
-            f"{both} Training had changed {listing(stale)}, which no checkpoint holds, so this resume is not exact. "
-            "Keep what changes in a buffer or in get_extra_state."
-        )
+    unknown, again = _probe_with_earlier_numbers(job, saved, stale)
+    if stale and not again.trouble and compare_losses(saved, again) == "same":
+        found.lost = stale
+        return None
+    if unknown or again.trouble or Checkpoints(job.directory.checkpoints).has(job.start, "held"):
+        found.lost = stale
+        cause = listing(unknown or stale) or "an object that the recipe holds"
+        return f"{both} That may come from {cause}, which training had changed, or from a change to the recipe."
     if not stale and compare_losses(now, again) != "same":
         return f"{both} It also differs from one try to the next, so some of its noise is not seeded."
-    if verdict == "close":
+    if "close" in (verdict, compare_losses(saved, again)):
         return f"{both} That may come from the other device or machine, or from a change to the recipe."
     found.changes.append(Change("loss on fixed examples", describe_losses(saved), describe_losses(again)))
     return None
 
 
-def _probe_with_earlier_numbers(job: Job, saved: Probe) -> tuple[list[str], list[str], Probe]:
-    """The values that were others at the checkpoint, those of them that cannot be put back, and the probe."""
-    reached = fingerprint(job.recipe, job.settings)
-    values, lost = reached.values | reached.hints, []
-    stale = [name for name, value in saved.changed.items() if values.get(name) != value]
+def _probe_with_earlier_numbers(job: Job, saved: Probe, stale: list[str]) -> tuple[list[str], Probe]:
+    """Those of the `stale` values that cannot be put back, and the probe with the others as they were."""
+    homes, unknown = fingerprint(job.recipe, job.settings).homes, []
     with ExitStack() as undo:
         for name in stale:
             try:
-                (home, key), value = reached.homes[name], ast.literal_eval(saved.changed[name] or "")
+                (home, key), value = homes[name], ast.literal_eval(saved.changed[name] or "")
             except (KeyError, ValueError, SyntaxError):
-                lost.append(name)
+                unknown.append(name)
             else:
                 undo.callback(setitem, home, key, home[key])
                 home[key] = value
-        return stale, lost, job.probe(saved, default_device(), of_checkpoint=True)
+        return unknown, job.probe(saved, default_device(), of_checkpoint=True)
 
 # %% ../../../nbs/engine/session/01_comparing.ipynb #a2aaed47
 @dataclass
@@ -283,4 +308,6 @@ def _not_taken_back(job: Job) -> dict[str, str]:
     if store.steps() and store.has(store.steps()[-1], "helpers"):
         moved = listing(load_state(store.path(store.steps()[-1]) / "helpers.safetensors", mapped=True), 3)
         found["helpers"] = f"The replaced run has moved {moved}, which cannot be taken back."
+    if store.steps() and (held := store.load_optional(store.steps()[-1], "held", verify=False)):
+        found["held"] = f"The replaced run has changed {listing(held, 3)}, which cannot be taken back."
     return found

@@ -19,7 +19,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from ... import __version__
-from ..base.config import printable
+from ..base.config import listing, printable
 from ..base.files import remove_folder, whole_folder, write_json
 from ..base.presets import Preset
 from ..contract.callbacks import Callback, PatientCallback, describe_callbacks
@@ -102,6 +102,11 @@ def decide(job: Job, overwrite: bool, allow_changes: bool, micro_batch_given: bo
             plan.messages.append("Its weights are from before your changes. Raise steps to train on with them.")
         return plan
     _resume(job, plan, old_steps)
+    if found.lost:
+        plan.warnings.append(
+            f"Training had changed {listing(found.lost)}, which no checkpoint holds, so this resume is not exact. "
+            "Keep what changes in a persistent buffer or in get_extra_state."
+        )
     _choose_micro_batch(job, plan, record, micro_batch_given)
     return plan
 

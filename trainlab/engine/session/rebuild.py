@@ -6,12 +6,14 @@
 __all__ = ['builtin_of', 'rebuild', 'drift']
 
 # %% ../../../nbs/engine/session/04_rebuild.ipynb #2f349ff7
+import copy
 from typing import Any
 
 from ...builtin import Builtin, find_builtin
 from ..contract.inner import private_copy
 from ..contract.settings import Settings
 from .arguments import Setup
+from ..store.checkpoints import Checkpoints
 from ..store.export import require_stock
 from ..store.identity import differences, identify, read_identity, side_by_side
 from ..store.reader import RunReader
@@ -42,8 +44,10 @@ def rebuild(
         known = experiment(record["data"], preset, init_from=run.path, **record["recipe"]["config"] | config)
     known = known or Setup(recipe, train, valid)
     schedule = known.settings.get("schedule")
+    private, store = private_copy(known.recipe if recipe is None else recipe), Checkpoints(run.directory.checkpoints)
+    helpers_move = any(store.has(step, "helpers") for step in store.steps())
     return Setup(
-        private_copy(known.recipe if recipe is None else recipe),
+        copy.deepcopy(private) if helpers_move else private,  # which otherwise shares them
         known.train if train is None else train,
         known.valid if valid is None else valid,
         {"schedule": schedule} if callable(schedule) else {},

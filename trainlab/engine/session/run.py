@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from ..base.config import whole_number
 from ..base.files import read_json
-from ..contract.recipe import progress
+from ..contract.recipe import is_probing, progress
 from ..contract.settings import check_trackers
 from ..launch.trackers import start_tracker
 from .arguments import Setup
@@ -47,7 +47,7 @@ class Run(RunReader):
 
     def stop(self, wait: bool = True) -> Self:
         """Save and end at the next step. Blocks until then, unless `wait` is false or the recipe itself is calling."""
-        if self.directory.is_live():
+        if self.directory.is_live() and not is_probing():
             self.directory.stop_file.touch()  # unlike a signal, this call can say that it was not allowed to
             ask_to_stop(self.directory)
         if wait and progress() is None:
@@ -55,6 +55,8 @@ class Run(RunReader):
         return self
 
     def _ask(self, wait: bool, **request: Any) -> Self:
+        if is_probing():
+            return self
         file = ask(self.directory, **request)
         while wait and progress() is None and file.exists():
             if not self.directory.is_live() and file.exists():

@@ -36,7 +36,7 @@ from ..launch.watchdog import watching_for_hangs
 from .arguments import Setup, checked_job
 from .comparing import mark_as_trained
 from .plan import Plan, begin, decide, note_untrained_call
-from ..store.checkpoints import DamagedCheckpoint
+from ..store.checkpoints import Checkpoints, DamagedCheckpoint
 from trainlab.engine.store.directory import (
     FAILED_NOTE,
     FolderLost,
@@ -55,6 +55,7 @@ from ..train.events import restore_callbacks
 from ..train.job import Job
 from ..train.loop import train
 from ..train.runtime import release_memory
+from ..train.state import restore_held
 
 # %% ../../../nbs/engine/session/03_start.ipynb #91abada3
 def views() -> Any:
@@ -110,6 +111,8 @@ def _load_last(job: Job) -> None:
             load_fitting(job.recipe, run.weights(), job.directory.record()["recipe"].get("reshaped", ()))
             with suppress(DamagedCheckpoint):  # the next call will pass over that checkpoint, and say so
                 job.load_helpers(step)
+                held = Checkpoints(job.directory.checkpoints).load_optional(step, "held")
+                restore_held(job.recipe, held, warnings.warn)
                 restore_callbacks(job, step)
             mark_as_trained(job.recipe, job.directory)
 

@@ -11,14 +11,16 @@ import ast
 import dis
 import hashlib
 import inspect
+import os
 import sys
 import textwrap
 from argparse import Namespace
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import is_dataclass
 from enum import Enum
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from importlib import import_module
 from importlib.util import find_spec
 from itertools import pairwise
@@ -122,7 +124,7 @@ def _hint(value: Any) -> str | None:
         shape, some = tuple(value.shape), value.detach().reshape(-1)[::every].cpu().double().numpy()
     elif isinstance(value, list | tuple):
         sample = value[:: len(value) // 1000 + 1]
-        return f"{len(value)} items {concealed(repr(sample))}" if all(map(_is_plain, sample)) else None
+        return f"{len(value)} items {concealed(repr(sample))}" if all(map(_is_plain, sample)) else f"{len(value)} items"
     else:
         return None
     weighted = np.nan_to_num(some, posinf=0, neginf=0) * np.linspace(1, 2, len(some))
@@ -210,8 +212,10 @@ class Fingerprint:
     def _is_reached(self, owner: type, key: str) -> bool:
         if key in (self._read_from_recipe if issubclass(owner, Recipe) else self._read):
             return True
-        if key in _NEVER_TRAINING or is_library(owner) and not issubclass(owner, Recipe):
+        if key in _NEVER_TRAINING:
             return False
+        if is_library(owner) and not issubclass(owner, Recipe):  # a namespace, which may hold all of a script's flags
+            return bool(self._read & {"vars", "asdict", "__dict__"})
         is_called_by_library = key.startswith("__") or key == "forward" or hasattr(nn.Module, key)
         is_public = not key.startswith("_")
         return is_called_by_library or (is_public and (bool(self._read & _INDIRECT) or _has_library_base(owner)))
@@ -225,6 +229,7 @@ class Fingerprint:
         self._is_building = False
 
     def _visit(self, name: str, value: Any) -> None:
+        value = _as_container(value)
         if isinstance(value, Enum) and not isinstance(value, int | str):
             self.values[name] = concealed(f"{value} = {value.value!r}" if _is_plain(value.value) else str(value))
         elif _is_plain(value):
@@ -233,8 +238,8 @@ class Fingerprint:
             self.values[name] = concealed(f"{{{', '.join(sorted(map(repr, value)))}}}")
         elif isinstance(value, staticmethod | classmethod) or inspect.ismethod(value):
             self._visit(name, value.__func__)
-        elif isinstance(value, property):
-            self._visit(name, value.fget)
+        elif isinstance(value, property | cached_property):
+            self._visit(name, value.fget if isinstance(value, property) else value.func)
         elif isinstance(value, partial):
             self._visit(name, value.func)
             self._visit(f"{name} arguments", [value.args, value.keywords])
@@ -279,7 +284,8 @@ class Fingerprint:
         is_library_module = isinstance(instance, nn.Module) and not isinstance(instance, Recipe) and is_library(kind)
         for key, value in attributes.items():
             is_compiled = key == "forward" and hasattr(value, "_torchdynamo_orig_callable")
-            if key in _MODULE_INTERNALS or key.startswith("__") or is_compiled:
+            is_cached = isinstance(inspect.getattr_static(kind, key, None), cached_property)
+            if key in _MODULE_INTERNALS or key.startswith("__") or is_compiled or is_cached:
                 continue
             self.homes[f"{name}.{key}"] = (attributes, key)
             if not is_library_module:
@@ -332,6 +338,8 @@ class Fingerprint:
         attributes = names_used(code, "LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
         self._read |= attributes | (names_used(code, "LOAD_GLOBAL") & _INDIRECT)
         self._read_from_recipe |= _read_from_outside(code)
+        if "getattr" in names_used(code, "LOAD_GLOBAL"):
+            self._read |= {name for name in names_used(code, "LOAD_CONST") if isinstance(name, str)}
         self._visit(f"defaults of {name}", [function.__defaults__, function.__kwdefaults__])
         variables = {f"{key} in {name}": value for key, value in closure_of(function).items() if key != "__class__"}
         for key in sorted(names_used(code, "LOAD_GLOBAL") & where.keys()):
@@ -342,6 +350,21 @@ class Fingerprint:
             elif not is_library(value):
                 for attribute in sorted(attributes & vars(value).keys()):
                     self._visit(f"{variable}.{attribute}", vars(value)[attribute])
+
+
+def _as_container(value: Any) -> Any:
+    """A deque as a list, and a library's mapping as a dict. The environment is not part of a recipe."""
+    if isinstance(value, deque):
+        return list(value)
+    if (
+        isinstance(value, Mapping)
+        and not isinstance(value, dict)
+        and value is not os.environ
+        and is_library(type(value))
+    ):
+        with suppress(Exception):  # a config may have entries that are not filled in
+            return {key: _as_container(value[key]) for key in value} if len(value) <= MOST_ITEMS else value
+    return value
 
 
 def _entries(container: Any) -> Iterator[tuple[str, Any]]:

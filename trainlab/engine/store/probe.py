@@ -139,7 +139,7 @@ def take_probe(
     """Answer `question`. `losses` may prepare the recipe, since it is run `without_trace`."""
     probe = replace(question, batch=None, losses={}, trouble=None, conditions=_conditions(device), drew_noise=False)
     settings = replace(settings, steps=probe.steps, seed=probe.seed, batch_size=probe.batch_size)
-    place = Progress(probe.step, probe.steps, 0, probe.batch_size, {}, probe.seed, Group(device))
+    place = Progress(probe.step, probe.steps, 0, probe.batch_size, {}, probe.seed, Group(device), is_probe=True)
     with without_trace(recipe, also, unwritten), torch.enable_grad(), at(settings.progress(probe.step)):
         try:
             functions, collectives = losses(), _collectives()

@@ -151,7 +151,7 @@ class RunRecords:
         return read_previews(folders[max(folders) if step is None else step]) if folders else []
 
     def __repr__(self) -> str:
-        return f"<Run {self.path}: {self.status} at step {self.step} of {self.settings['steps']}>"
+        return printable(f"<Run {self.path}: {self.status} at step {self.step} of {self.settings['steps']}>")
 
 # %% ../../../nbs/engine/store/10_reader.ipynb #02da8382
 class RunReader(RunRecords):

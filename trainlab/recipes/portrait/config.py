@@ -130,7 +130,7 @@ class Config(Architecture):
             raise ValueError("The warp stage has no loss. Give warp_weight or pixel_weight a value above 0.")
 
 # %% ../../../nbs/recipes/portrait/06_config.ipynb #e165fc47
-_PUBLISHED = dict(lr=2e-4, clip=0.3, batch_size=2, epochs=60, schedule="drop:45 epochs", save_every="1 epoch")
+_PUBLISHED = dict(lr=2e-4, clip=0.3, batch_size=2, epochs=60, schedule="drop:45 epochs")
 _QUICK = dict(warmup=20, schedule="cosine", clip=1.0, batch_size=8)
 PRESETS: dict[str, Values] = {
     "demo": (

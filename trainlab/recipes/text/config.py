@@ -103,7 +103,7 @@ class Config(Reading):
 
 # %% ../../../nbs/recipes/text/10_config.ipynb #6797f219
 _PUBLISHED = dict(lr=3e-4, warmup=2000, schedule="cosine", clip=1.0, ema=(0.9999,), ema_warmup=True, precision="bf16")
-_PUBLISHED |= dict(micro_batch=64, save_every=10_000, keep=1)
+_PUBLISHED |= dict(micro_batch=64, keep=1)
 _MEDIUM = dict(width=256, blocks=4, heads=4, condition=64, dropout=0.1, time_input="time")
 _SMALL = dict(
     tokenizer="characters", heads=4, local_heads=3, condition=32, dropout=0, weight_decay=0.01, fade_gaps=True
