@@ -36,7 +36,13 @@ def counting(self, batch):
     return Sound.loss(self, batch) * (1 + 1 / self.calls)
 
 
+def counting_for_later(self, batch):
+    self.calls += 1
+    return Sound.loss(self, batch) * (1 + (self.calls > 10**6))
+
+
 FAULTS = {
+    "late counter": (lambda: faulty(counting_for_later, calls=0), "restoring", "self.calls"),
     "nan": (lambda: faulty(lambda self, x: self.net(x.log()).mean()), "loss", "not finite (nan)"),
     "no scalar": (lambda: faulty(lambda self, x: self.net(x).square()), "loss", "Return a scalar"),
     "detached": (lambda: faulty(lambda self, x: Sound.loss(self, x).detach()), "loss", "does not depend"),

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Subset
 
-from ..base.config import printable
+from ..base.config import listing, printable
 from ..base.processes import Group, default_device
 from ..base.seeds import borrowed_generators
 from ..contract.borrowing import tensors_restored
@@ -31,6 +31,7 @@ from ..data.loading import Batch, Microbatch, tensors_in
 from ..data.order import Examples
 from ..launch.job_pickle import pack
 from ..launch.spawning import worker_environment
+from .comparing import looks_like_state
 from .fit import trial_job
 from .replay import finding_nonfinite
 from ..store.checkpoints import Checkpoints
@@ -155,12 +156,21 @@ class _Checks:
         for trainer in (self.trainer, restored):
             with tensors_restored(self.trainer.moved_helpers().values()):  # which the two copies share
                 losses.append([self._step(trainer, *both).get("train/loss", 0) for both in batches.items()])
-        for ours, theirs in zip(*losses, strict=True):
-            if not math.isclose(ours, theirs, rel_tol=1e-5 if self.group.device.type == "cpu" else 1e-3, abs_tol=1e-9):
+        for unbroken, resumed in zip(*losses, strict=True):
+            if not math.isclose(
+                unbroken, resumed, rel_tol=1e-5 if self.group.device.type == "cpu" else 1e-3, abs_tol=1e-9
+            ):
                 raise _Problem(
-                    f"Restored from a checkpoint it gives a loss of {theirs:.6g} instead of {ours:.6g}, so a resume "
+                    f"Restored from a checkpoint it gives a loss of {resumed:.6g} instead of {unbroken:.6g}, so a resume "
                     "would differ. Keep what changes in buffers or get_extra_state, and use the global generators."
                 )
+        ours, theirs = self.footprint.values(), Footprint(job.recipe, job.settings).values()
+        differing = (name for name, value in ours.items() if theirs.get(name) != value)
+        if lost := [name for name in differing if looks_like_state(name, ours[name], theirs.get(name))]:
+            raise _Problem(
+                f"Training changes {listing(lost)}, which no checkpoint holds, so a resume would start it again. Keep "
+                "it in a persistent buffer or in get_extra_state."
+            )
         return "goes on from a checkpoint as it would have"
 
     def overfitting(self) -> str:
