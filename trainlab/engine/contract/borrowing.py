@@ -169,10 +169,15 @@ def _own_parameters(recipe: Recipe) -> list[Tensor]:
     return [parameter for module in own_modules(recipe).values() for parameter in module.parameters(recurse=False)]
 
 
+def _copy_of(state: Any) -> Any:
+    tensors = (thing for _, thing in reachable({"state": state}) if isinstance(thing, Tensor))
+    return copy.deepcopy(state, {id(x): x.detach().clone() for x in tensors if not x.is_leaf})  # which deepcopy refuses
+
+
 @contextmanager
 def extra_state_restored(recipe: Recipe) -> Iterator[None]:
     keepers = (module for module in own_modules(recipe).values() if overrides(module, nn.Module, "set_extra_state"))
-    states = [(module, copy.deepcopy(module.get_extra_state())) for module in keepers]
+    states = [(module, _copy_of(module.get_extra_state())) for module in keepers]
     try:
         yield
     finally:

@@ -156,13 +156,12 @@ class _Checks:
         for trainer in (self.trainer, restored):
             with tensors_restored(self.trainer.moved_helpers().values()):  # which the two copies share
                 losses.append([self._step(trainer, *both).get("train/loss", 0) for both in batches.items()])
+        tolerance = 1e-5 if self.group.device.type == "cpu" else 1e-3
         for unbroken, resumed in zip(*losses, strict=True):
-            if not math.isclose(
-                unbroken, resumed, rel_tol=1e-5 if self.group.device.type == "cpu" else 1e-3, abs_tol=1e-9
-            ):
+            if not math.isclose(unbroken, resumed, rel_tol=tolerance, abs_tol=1e-9):
                 raise _Problem(
-                    f"Restored from a checkpoint it gives a loss of {resumed:.6g} instead of {unbroken:.6g}, so a resume "
-                    "would differ. Keep what changes in buffers or get_extra_state, and use the global generators."
+                    f"Restored from a checkpoint it gives a loss of {resumed:.6g} instead of {unbroken:.6g}, so a "
+                    "resume would differ. Keep what changes in buffers or get_extra_state, and use global generators."
                 )
         ours, theirs = self.footprint.values(), Footprint(job.recipe, job.settings).values()
         differing = (name for name, value in ours.items() if theirs.get(name) != value)

@@ -17,6 +17,7 @@ from ..store.checkpoints import Checkpoints
 from ..store.export import require_stock
 from ..store.identity import differences, identify, read_identity, side_by_side
 from ..store.reader import RunReader
+from ..train.optimizers import reset_if_used
 
 # %% ../../../nbs/engine/session/04_rebuild.ipynb #3500cd17
 def builtin_of(run: RunReader) -> Builtin | None:
@@ -44,6 +45,7 @@ def rebuild(
         known = experiment(record["data"], preset, init_from=run.path, **record["recipe"]["config"] | config)
     known = known or Setup(recipe, train, valid)
     schedule = known.settings.get("schedule")
+    reset_if_used(known.recipe if recipe is None else recipe)
     private, store = private_copy(known.recipe if recipe is None else recipe), Checkpoints(run.directory.checkpoints)
     helpers_move = any(store.has(step, "helpers") for step in store.steps())
     return Setup(

@@ -10,7 +10,7 @@ import difflib
 import math
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, cast
@@ -198,7 +198,8 @@ class ActiveRun:
 
     def _close_trainer(self) -> None:
         self.trainer.close()
-        self.writer.attempt(self._prober.note_changes)
+        with suppress(Exception):  # it must not hide how the run ended
+            self._prober.note_changes()
 
     @property
     def is_over(self) -> bool:
@@ -280,15 +281,24 @@ class ActiveRun:
             self._delete_replaced()
         if self.settings.monitors_training and self.step > self.job.start:  # so that this checkpoint can be ranked
             self.row = self.trainer.metrics(self.step) | self.row
-        probe = self._prober.take(self.trainer, self.step)
-        self.writer.attempt(lambda: probe.changed.update(self._prober.note_changes()))
+        probe = self._probe()
         files, requests = self.trainer.state() | self.events.files(), self.inbox.take("save")
-        self.writer.save(self.step, files, self.row, self._trained, requests, self.events.wants_save, asdict(probe))
+        self.writer.save(self.step, files, self.row, self._trained, requests, self.events.wants_save, probe)
         self.events.wants_save = self.events.has_unsaved_state = False
         self._done = self._done._replace(save=True)
         if not self.job.callbacks and self.step < self.settings.steps and not self._has_monitor():
             self.observers.warn(f"monitor={self.settings.monitor!r} has not been logged yet, so no checkpoint is best.")
         self._set_save_alarm()
+
+    def _probe(self) -> dict[str, Any] | None:
+        """Looking through the user's objects must never cost a checkpoint."""
+        try:
+            probe = self._prober.take(self.trainer, self.step)
+            self.writer.attempt(lambda: probe.changed.update(self._prober.note_changes()))
+        except Exception as error:
+            self.observers.warn(f"A checkpoint has no probe, so a resume will notice fewer edits: {error!r:.200}")
+            return None
+        return asdict(probe)
 
     def _set_save_alarm(self) -> None:
         if seconds := self.settings.seconds_between_saves:
