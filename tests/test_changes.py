@@ -4,9 +4,11 @@ import importlib
 import json
 import shutil
 import sys
+import threading
 import warnings
 from argparse import Namespace
 from collections import ChainMap, deque
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -424,3 +426,26 @@ def test_what_a_loss_asks_of_its_run_or_counts_is_not_repeated_by_the_probe(tmp_
             return super().loss(batch)
 
     assert [tl.fit(Asking(), Points(), out=tmp_path, steps=6).step for _ in range(2)] == [2, 6] and calls == 6
+
+
+def test_a_call_in_a_thread_is_not_refused_for_what_other_threads_draw(tmp_path):
+    class Noisy(Denoiser):
+        def loss(self, batch):
+            if threading.current_thread() is not threading.main_thread():  # so in the caller, and not in a worker
+                with ThreadPoolExecutor() as others:
+                    others.submit(torch.seed).result()
+            return super().loss(batch)
+
+    with ThreadPoolExecutor() as pool:
+        launched = pool.submit(tl.fit, Noisy(), Points(), out=tmp_path / "launched", steps=2, wait=False).result()
+        pool.submit(tl.fit, Noisy(), Points(), out=tmp_path / "here", steps=2).result()
+    assert launched.wait().status == "finished"
+    assert tl.fit(Noisy(), Points(), out=tmp_path / "here", steps=3).step == 3
+
+
+def test_a_call_in_a_thread_is_still_probed(tmp_path):
+    (edited := Denoiser()).net.append(nn.Tanh())
+    with ThreadPoolExecutor() as pool:
+        pool.submit(tl.fit, Denoiser(), Points(), out=tmp_path, steps=2).result()
+        with pytest.raises(ValueError, match="loss on fixed examples"):
+            pool.submit(tl.fit, edited, Points(), out=tmp_path, steps=3).result()

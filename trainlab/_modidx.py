@@ -1383,6 +1383,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                       'trainlab/engine/store/probe.py'),
                                              'trainlab.engine.store.probe._noise_state': ( 'engine/store/probe.html#_noise_state',
                                                                                            'trainlab/engine/store/probe.py'),
+                                             'trainlab.engine.store.probe._run_losses': ( 'engine/store/probe.html#_run_losses',
+                                                                                          'trainlab/engine/store/probe.py'),
                                              'trainlab.engine.store.probe.compare_losses': ( 'engine/store/probe.html#compare_losses',
                                                                                              'trainlab/engine/store/probe.py'),
                                              'trainlab.engine.store.probe.describe_losses': ( 'engine/store/probe.html#describe_losses',

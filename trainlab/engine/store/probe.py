@@ -10,8 +10,10 @@ __all__ = ['Digest', 'PROBE_EXAMPLES', 'Losses', 'digest_of', 'same_data', 'dige
 import hashlib
 import math
 import platform
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -126,17 +128,16 @@ def _collectives() -> int:
     return dist.group.WORLD._get_sequence_number_for_group() if dist.is_initialized() else 0  # type: ignore[union-attr]
 
 
-def take_probe(
+def _run_losses(
     question: Probe,
     recipe: Recipe,
     losses: Losses,
     data: Examples,
     settings: Settings,
     device: torch.device,
-    also: Iterable[Tensor] = (),
-    unwritten: set[Tensor] | None = None,
+    also: Iterable[Tensor],
+    unwritten: set[Tensor] | None,
 ) -> Probe:
-    """Answer `question`. `losses` may prepare the recipe, since it is run `without_trace`."""
     probe = replace(question, batch=None, losses={}, trouble=None, conditions=_conditions(device), drew_noise=False)
     settings = replace(settings, steps=probe.steps, seed=probe.seed, batch_size=probe.batch_size)
     place = Progress(probe.step, probe.steps, 0, probe.batch_size, {}, probe.seed, Group(device), is_probe=True)
@@ -159,6 +160,31 @@ def take_probe(
     if _collectives() != collectives:
         return replace(probe, trouble="it communicates with the other processes")
     return replace(probe, losses=found)
+
+# %% ../../../nbs/engine/store/11_probe.ipynb #3f9ad6e0
+_ONE_AT_A_TIME = threading.RLock()
+
+
+def take_probe(
+    question: Probe,
+    recipe: Recipe,
+    losses: Losses,
+    data: Examples,
+    settings: Settings,
+    device: torch.device,
+    also: Iterable[Tensor] = (),
+    unwritten: set[Tensor] | None = None,
+) -> Probe:
+    """Answer `question`. `losses` may prepare the recipe, since it is run `without_trace`."""
+    answer = partial(_run_losses, question, recipe, losses, data, settings, device, list(also), unwritten)
+    if threading.current_thread() is threading.main_thread():
+        return answer()
+    with _ONE_AT_A_TIME:
+        first, second = answer(), answer()
+    if first.batch == second.batch and compare_losses(first, second) == "same":
+        return first
+    batch = first.batch if first.batch == second.batch else None
+    return replace(first, batch=batch, losses={}, trouble="its noise differs from one try to the next in this thread")
 
 # %% ../../../nbs/engine/store/11_probe.ipynb #b7666d20
 def compare_losses(old: Probe, new: Probe) -> Literal["same", "close", "different"]:
