@@ -3,6 +3,7 @@ PYTHON ?= python3
 DEMO ?= runs/demo
 BIN := .venv/bin
 READY := .venv/.ready
+INSTALLER ?= $(BIN)/python -m pip install --no-compile
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Compiling every installed file takes minutes, so Python is left to compile and keep those that it imports.
 unexport PYTHONDONTWRITEBYTECODE
@@ -65,5 +66,5 @@ constraints:
 $(READY): settings.ini setup.py pyproject.toml constraints.txt
 	@sh scripts/make_venv.sh "$(PYTHON)"
 	@echo "Installing trainlab and its tools into .venv. The first time, this takes a few minutes."
-	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable ".[dev]"
+	$(INSTALLER) --quiet --constraint constraints.txt --editable ".[dev]"
 	@touch $@
