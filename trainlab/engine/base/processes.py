@@ -93,6 +93,13 @@ class Group:
             dist.all_gather_object(values, value, self._process_group(on_cpu=True))
         return values
 
+    def scatter(self, values: list[Any]) -> Any:
+        """This rank's entry of the `values` that rank 0 has."""
+        own = values[:1]
+        if self.size > 1:
+            dist.scatter_object_list(own, values if self.rank == 0 else None, 0, self._process_group(on_cpu=True))
+        return own[0]
+
     def union(self, values: dict[Any, Any]) -> dict[Any, Any]:
         """Every rank's entries, on every rank; the lowest rank's win. It is cheap when nobody has any."""
         if self.size == 1 or not self.sum(len(values))[0]:

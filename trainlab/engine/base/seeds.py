@@ -96,6 +96,11 @@ class OwnGenerators:
         """The names of those that have been drawn from since they were found."""
         return [name for name, one in self.found.items() if _as_bytes(_state_of(one)) != _as_bytes(self._states[name])]
 
+    def rewind(self) -> None:
+        """Put them back as they were found."""
+        for name, generator in self.found.items():
+            _set_state(generator, self._states[name])
+
     @contextmanager
     def seeded(self, *key: int | str) -> Iterator[None]:
         """Seed them all from `key` for a while."""

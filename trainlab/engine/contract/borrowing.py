@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['HALF_TYPES', 'autocast', 'evaluating', 'layout_of', 'Buffers', 'refill', 'bits_of', 'is_ordinary', 'tensors_restored',
-           'extra_state_restored', 'state_restored', 'holds_an_iterator', 'attributes_restored', 'without_trace']
+           'extra_state_restored', 'state_restored', 'holds_an_iterator', 'attributes_restored', 'without_trace',
+           'only_looking']
 
 # %% ../../../nbs/engine/contract/05_borrowing.ipynb #c280c64f
 import copy
@@ -24,7 +25,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from ..base.objects import closure_of, is_library, is_users_function, names_used, reachable
 from ..base.processes import Group
-from ..base.seeds import borrowed_generators
+from ..base.seeds import OwnGenerators, borrowed_generators
 from .recipe import Recipe, overrides, own_modules
 
 # %% ../../../nbs/engine/contract/05_borrowing.ipynb #73dc6f96
@@ -237,7 +238,7 @@ def _note_variables(function: FunctionType, undo: ExitStack) -> None:
 
 
 @contextmanager
-def attributes_restored(recipe: Recipe) -> Iterator[list[Tensor]]:
+def attributes_restored(recipe: object) -> Iterator[list[Tensor]]:
     """Put back the attributes and the containers' items that `recipe` reaches. Gives the tensors among them."""
     tensors, containers = list[Tensor](), list[Any]()
     with ExitStack() as undo:
@@ -277,3 +278,14 @@ def without_trace(recipe: Recipe, also: Iterable[Tensor] = (), unwritten: set[Te
                 if parameter.device != data.device:
                     parameter.data = data
                 parameter.grad = gradient
+
+# %% ../../../nbs/engine/contract/05_borrowing.ipynb #a3df9724
+@contextmanager
+def only_looking(data: object) -> Iterator[None]:
+    """Put back the attributes of `data`, its own generators and the global ones."""
+    generators = OwnGenerators({"data": data})
+    with borrowed_generators(), attributes_restored(data):
+        try:
+            yield
+        finally:
+            generators.rewind()

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
+from .modules import model_of
 from .recipe import Recipe
 
 # %% ../../../nbs/engine/contract/06_summary.ipynb #4f864ce6
@@ -22,13 +23,13 @@ def _size(count: float) -> str:
 
 
 def _rows(recipe: Recipe) -> Iterator[tuple[str, nn.Module]]:
-    children = list(recipe.named_children())
+    children = list(model_of(recipe).named_children())
     for name, child in children:
         yield name, child
         inner = [(key, module) for key, module in child.named_children() if next(module.parameters(), None) is not None]
         if len(children) <= 4 and 1 < len(inner) <= 12:
             yield from ((f"  {key}", module) for key, module in inner)
-    yield "total", recipe
+    yield "total", model_of(recipe)
 
 
 def summary(recipe: Recipe, averages: int = 0) -> str:

@@ -16,6 +16,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -26,9 +27,12 @@ from ..base.processes import Group, default_device
 from ..base.seeds import borrowed_generators
 from ..contract.borrowing import tensors_restored
 from ..contract.inner import private_copy
+from ..contract.modules import LossFunction
 from ..contract.recipe import Recipe, at
-from ..data.loading import Batch, Microbatch, tensors_in
+from ..data.loading import Batch, Collated, Microbatch, join_of, tensors_in
 from ..data.order import Examples
+from ..data.sources import Data, as_source, first_examples
+from ..data.streams import Stream
 from ..launch.job_pickle import pack
 from ..launch.spawning import worker_environment
 from .comparing import looks_like_state
@@ -140,7 +144,9 @@ class _Checks:
     def foresee_warnings(self) -> None:
         """Validation is tried on one batch. It may fail here, since validation data can be of another kind."""
         with suppress(Exception):
-            self.trainer.validate(_TRIAL_STEPS, Subset(self.job.train, self.job.examples(1)))  # type: ignore[arg-type]
+            data: Any = self.job.train
+            one_batch = Collated(Subset(data, self.job.examples(1)), join_of(data, self.job.recipe))
+            self.trainer.validate(_TRIAL_STEPS, one_batch)
         warn_of_generators(self.footprint, self.trainer.observer.warn)
 
     def restoring(self) -> str:
@@ -243,13 +249,31 @@ def _raiser(text: str) -> Callable[[], str]:
     return fail
 
 # %% ../../../nbs/engine/session/11_check.ipynb #5a8f40a7
-def check(recipe: Recipe, data: Examples, *, batch_size: int = 4, lr: float = 1e-3, seconds: float = 5) -> Findings:
+def _few_examples(data: Data, batch_size: int) -> tuple[Examples, int]:
+    """Of a loader or a stream only the first examples are used, so that they can be learnt by heart."""
+    source = as_source("train", data, seed=0)
+    is_ready_made = isinstance(source, Stream) and source.is_ready_made
+    return first_examples(source), 1 if is_ready_made else batch_size
+
+
+def check(
+    recipe: nn.Module,
+    data: Data,
+    *,
+    batch_size: int = 4,
+    lr: float = 1e-3,
+    seconds: float = 5,
+    loss: LossFunction | None = None,
+) -> Findings:
     """Look for the usual mistakes in a recipe, print what was found, and return it.
 
     batch_size: examples per step; a few, so that they can be learnt by heart
     seconds: how long to keep trying that
+    loss: for a plain module, a function of the module and a batch
     """
-    findings, job = Findings(), trial_job(recipe, data, steps=10**6, batch_size=batch_size, lr=lr)
+    examples, batch_size = _few_examples(data, batch_size)
+    findings, job = Findings(), trial_job(recipe, examples, steps=10**6, batch_size=batch_size, lr=lr, loss=loss)
+    recipe = job.recipe
 
     def passes(name: str, trial: Callable[[], str]) -> bool:
         try:

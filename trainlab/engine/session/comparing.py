@@ -26,6 +26,7 @@ from ..base.processes import default_device
 from ..base.seeds import borrowed_generators
 from ..contract.borrowing import attributes_restored, is_ordinary, layout_of, without_trace
 from ..contract.recipe import Phase, Progress, Recipe, at, own_modules
+from ..data.digests import same_data
 from ..store.checkpoints import Checkpoints
 from ..store.directory import RunDirectory
 from ..store.export import WEIGHTS
@@ -40,7 +41,7 @@ from trainlab.engine.store.identity import (
     is_builtin,
     read_identity,
 )
-from ..store.probe import Probe, compare_losses, describe_losses, digest_data, same_data
+from ..store.probe import Probe, compare_losses, describe_losses, digest_data, is_repeatable
 from ..store.reader import RunReader
 from trainlab.engine.store.weights import (
     digests,
@@ -166,6 +167,7 @@ def _compare_probes(job: Job, saved: Probe, hints: list[Change], found: Comparis
         now = job.probe(saved, default_device(), of_checkpoint=True)
         is_other_batch = bool(saved.batch and now.batch and not same_data(saved.batch, now.batch))
         is_comparable = not (found.changes or saved.trouble or is_other_batch)
+        is_other_batch &= is_repeatable(job.train)  # the stream's feed says what that means
         reached = fingerprint(job.recipe, job.settings)
         values = reached.values | reached.hints
         stale = [name for name, value in saved.changed.items() if values.get(name) != value]
@@ -273,7 +275,9 @@ def rewind(job: Job) -> tuple[bool, dict[str, str]]:
         return False, {}
     state, taken_back, trained = own_state(recipe, keep_vars=True), dict[str, Any](), dict[str, str]()
     is_ours = any(mark.run_id == run_id for mark in marks.values())
-    initial = load_state(directory.initial_file) if is_ours and directory.initial_file.exists() else None
+    initial = None
+    with suppress(FileNotFoundError):  # a large model has none, and its base may have been deleted
+        initial = load_state(directory.initial_file) if is_ours else None
     now = digests(state)
     for name, value in state.items():
         path, _, leaf = name.rpartition(".")

@@ -11,25 +11,30 @@ import os
 from collections.abc import Sequence
 from typing import Any, Literal
 
+from torch import nn
+
 from ..base.config import nearest
 from ..contract.callbacks import Callback
-from ..contract.recipe import Recipe
-from ..contract.settings import Schedule
-from ..data.order import Examples
+from ..contract.modules import LossFunction, as_recipe
+from ..contract.settings import Default, Schedule
+from ..data.sources import Data
 from .arguments import Setup, checked_job
 from .run import Run, start_run
 from ..train.job import Job
 
 # %% ../../../nbs/engine/session/09_fit.ipynb #a5fb27b2
+_BATCH_SIZE, _WORKERS = Default(32), Default(0)
+
+
 def fit(
-    recipe: Recipe,
-    train: Examples,
-    valid: Examples | None = None,
+    recipe: nn.Module,
+    train: Data,
+    valid: Data = None,
     *,
     out: str | os.PathLike[str],
     steps: int | None = None,
     epochs: float | None = None,
-    batch_size: int = 32,
+    batch_size: int = _BATCH_SIZE,
     micro_batch: int | Literal["auto"] | None = None,
     processes: int = 1,
     seed: int = 0,
@@ -47,7 +52,7 @@ def fit(
     save_every: int | str | None = None,
     keep: int = 3,
     monitor: str = "valid/loss",
-    workers: int = 0,
+    workers: int = _WORKERS,
     trackers: Sequence[str] = (),
     wait: bool = True,
     init_from: str | os.PathLike[str] | None = None,
@@ -59,9 +64,15 @@ def fit(
     profile: int = 0,
     callbacks: Sequence[Callback] = (),
     time_limit: float | str | None = None,
+    loss: LossFunction | None = None,
+    preview_ema: float | None = None,
 ) -> Run:
     """Train `recipe` on `train`, leave the trained raw weights in it, and return the run.
 
+    recipe: a tl.Recipe, or any nn.Module together with loss
+    train: a data set, a DataLoader or a stream
+    valid: the same, or a dict of them by name
+    loss: for a plain module, a function of the module and a batch
     out: the run's folder; the same call on the same folder resumes
     steps: optimiser updates in all
     epochs: passes over the data, instead of steps
@@ -75,6 +86,7 @@ def fit(
     warmup: steps over which the rate rises
     ema: decay rates of weight averages
     ema_warmup: start the averages with a low decay, so that they soon forget the initial weights
+    preview_ema: draw previews from the average with this decay rate, and not from the raw weights
     ema_snapshots: steps between snapshots from which an average of any length can be built afterwards
     precision: fp32, tf32, bf16 or fp16
     log_every: steps between rows of the history
@@ -96,6 +108,7 @@ def fit(
     callbacks: instances of tl.Callback, such as tl.EarlyStopping(patience=5)
     time_limit: save and stop after so many seconds, or a time such as 30m or 2h; the same call then goes on
     """
+    recipe = as_recipe(recipe, loss)
     return start_run(Setup(recipe, train, valid, dict(locals())))
 
 
@@ -107,6 +120,6 @@ def with_defaults(**given: Any) -> dict[str, Any]:
     return defaults | given
 
 
-def trial_job(recipe: Recipe, data: Examples, **given: Any) -> Job:
+def trial_job(recipe: nn.Module, data: Data, **given: Any) -> Job:
     """A checked job that has no folder, for trying a recipe out."""
     return checked_job(recipe, data, None, with_defaults(out="unused", **given))

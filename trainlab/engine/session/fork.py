@@ -12,9 +12,11 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
+from torch.utils.data import DataLoader
+
 from ..base.config import nearest
-from ..base.files import append_text, read_json, whole_folder, write_json
-from ..contract.settings import Settings, settings_at
+from ..base.files import append_text, read_json, sync, whole_folder, write_json
+from ..contract.settings import Default, Settings, settings_at
 from .arguments import Setup, checked_job, with_changes
 from .rebuild import builtin_of, rebuild
 from ..store.checkpoints import Checkpoints
@@ -48,6 +50,8 @@ def _branch(parent: RunReader, step: int, child: RunDirectory, lr: float | None)
     # fork that was cut short has no checkpoint.
     with whole_folder(child.checkpoints / f"step-{step}") as aside:
         _copy(source.checkpoints / f"step-{step}", aside)
+        for file in Checkpoints(source.checkpoints).base_files(step):
+            sync(shutil.copyfile(file, child.checkpoints / file.name))
         append_start(child.metrics_file, 0)
         append_text(child.metrics_file, "".join(row_line(n, row) for n, row in parent.rows().items() if n <= step))
         by_step = [*step_folders(source.media).items(), *step_folders(source.snapshots).items()]
@@ -76,7 +80,7 @@ def prepare_fork(
     parent: RunReader, known: Setup | None, out: str | os.PathLike[str], which: str | int, changes: dict[str, Any]
 ) -> Setup:
     """Fill `out` from the parent, unless an earlier call has. Returns the call of `fit` that trains it."""
-    builtin, own = builtin_of(parent), {"recipe", "train", "valid"}
+    builtin, own = builtin_of(parent), {"recipe", "train", "valid", "loss"}
     own |= {field.name for field in fields(builtin.module("config").Config)} if builtin else set()
     arguments = Settings.__annotations__.keys() - {"auto_micro_batch", "saves_by_time"}
     arguments |= {"epochs", "wait", "overwrite", "allow_changes", "callbacks", "time_limit"}
@@ -94,6 +98,8 @@ def prepare_fork(
     if given.keys() & {"batch_size", "processes"} and inherited["micro_batch"] != "auto":
         inherited["micro_batch"] = None
 
+    if "train" in changes or isinstance(setup.train, DataLoader):  # which may have a batch size and workers of its own
+        inherited |= {name: Default(inherited[name]) for name in ("batch_size", "workers")}
     # Every check comes before anything is written or deleted.
     asked = with_changes(inherited | setup.settings, given, {}) | {"out": out}
     if asked["schedule"] == "function":

@@ -23,11 +23,12 @@ from ..base.config import listing, printable
 from ..base.files import remove_folder, whole_folder, write_json
 from ..base.presets import Preset
 from ..contract.callbacks import Callback, PatientCallback, describe_callbacks
+from ..contract.modules import model_of
 from ..contract.recipe import Recipe, modifications, overrides
 from ..contract.settings import settings_at
 from .comparing import compare_with_run, identify_call, read_start, rewind
 from .rebuild import builtin_of
-from ..store.checkpoints import Checkpoints
+from ..store.checkpoints import Base, Checkpoints
 from ..store.directory import FORMAT, set_aside, step_folders
 from ..store.history import append_start
 from trainlab.engine.store.identity import (
@@ -246,9 +247,14 @@ def _save_assets(job: Job) -> None:
 
 def _save_initial(job: Job) -> None:
     """So that the steps before the first checkpoint can be replayed, unless that would take much of the disk."""
-    state = own_state(job.recipe)
-    if sum(getattr(value, "nbytes", 0) for value in state.values()) <= 2**27:
-        save_state(state, job.directory.initial_file)
+    state, store = own_state(job.recipe, keep_vars=True), Checkpoints(job.directory.checkpoints)
+    trainable = {name for name, value in state.items() if getattr(value, "requires_grad", False)}
+    if sum(state[name].nbytes for name in trainable) > 2**27:
+        return
+    base = Base({name: value for name, value in state.items() if name not in trainable})
+    files, new_base = base.refer({"weights": state}, trainable, store)
+    store.save_base(new_base)
+    save_state(files["weights"], job.directory.initial_file)
 
 
 def _warn(job: Job, text: str) -> None:
@@ -266,7 +272,7 @@ def _recorded_preset(job: Job, plan: Plan, earlier: dict[str, Any]) -> dict[str,
 
 def _described(job: Job, earlier: dict[str, Any]) -> dict[str, Any]:
     """What it takes to load the recipe. A built-in one stays modified once it has been."""
-    cls, before = type(job.recipe), earlier.get("recipe", {})
+    cls, before = type(model_of(job.recipe)), earlier.get("recipe", {})
     modified = {*before.get("modified", []), *(modifications(job.recipe) if is_builtin(job.recipe) else ())}
     unusual = {"modified": sorted(modified), "reshaped": list(job.reshaped)}
     described = {"module": cls.__module__, "class": cls.__name__, "config": config_of(job.recipe)}
@@ -314,7 +320,8 @@ def _remove_leftovers(job: Job, plan: Plan) -> None:
         for step, folder in step_folders(home).items():
             if step > job.start:
                 remove_folder(folder)
-    for folder in [directory.requests, *directory.path.glob("*/.step-*.partial"), *directory.path.glob(".assets.*")]:
+    partial = [*directory.path.glob("*/.step-*.partial"), *directory.checkpoints.glob(".base*.partial")]
+    for folder in [directory.requests, *partial, *directory.path.glob(".assets.*")]:
         remove_folder(folder)
     for file in [*directory.logs.glob("error-*"), *directory.logs.glob("hang-*"), directory.failed_overwrite_file]:
         file.unlink(missing_ok=True)

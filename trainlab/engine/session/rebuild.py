@@ -9,9 +9,14 @@ __all__ = ['builtin_of', 'rebuild', 'drift']
 import copy
 from typing import Any
 
+from torch import nn
+
 from ...builtin import Builtin, find_builtin
 from ..contract.inner import private_copy
+from ..contract.modules import ModuleRecipe, as_recipe
+from ..contract.recipe import Recipe
 from ..contract.settings import Settings
+from ..data.sources import as_source
 from .arguments import Setup
 from ..store.checkpoints import Checkpoints
 from ..store.export import require_stock
@@ -32,6 +37,10 @@ def rebuild(
 
     `known` is what this process remembers of the run, if anything. `config` changes a built-in recipe.
     """
+    if isinstance(recipe, nn.Module) and not isinstance(recipe, Recipe):
+        recipe = as_recipe(recipe, config.pop("loss", None) or (known and known.settings.get("loss")))
+    elif known and isinstance(known.recipe, ModuleRecipe) and "loss" in config:
+        recipe = as_recipe(known.recipe, config.pop("loss"))
     record, known = run.directory.record(), None if config else known
     if known is None and (recipe is None or train is None):
         if (builtin := builtin_of(run)) is None or record["data"] is None:
@@ -59,8 +68,6 @@ def rebuild(
 def drift(run: RunReader, setup: Setup) -> str:
     """How the recipe and the training data differ from the run's, side by side; empty if they do not."""
     settings = Settings(**run.settings | setup.settings)
-    now = identify(setup.recipe, setup.train, setup.valid, settings)
-    changes = [
-        c for c in differences(read_identity(run.directory.identity_file), now) if not c.what.endswith("of valid")
-    ]
+    now = identify(setup.recipe, as_source("train", setup.train, settings.seed), None, settings)
+    changes = [c for c in differences(read_identity(run.directory.identity_file), now) if " of valid" not in c.what]
     return side_by_side(changes) if changes else ""

@@ -21,9 +21,13 @@ from tqdm import tqdm
 from ..base.config import say, whole_number
 from ..base.processes import Group, default_device
 from ..base.seeds import borrowed_generators
+from ..contract.modules import model_of
 from ..contract.recipe import Recipe, at
 from ..contract.settings import settings_at
+from ..data.feeds import Feed
 from ..data.loading import Batch, tensors_in
+from ..data.sources import as_source
+from ..data.streams import Stream
 from .arguments import Setup
 from .rebuild import drift
 from ..store.checkpoints import Checkpoints
@@ -114,6 +118,11 @@ def _say_what_differs(run: RunReader, setup: Setup, start: int) -> None:
 
 
 def replay(run: RunReader, step: int, setup: Setup, debug: bool) -> Replay:
+    if isinstance(data := as_source("train", setup.train, run.settings["seed"]), Stream):
+        raise ValueError(
+            f"{run.path} was trained on a stream, whose examples cannot be looked up again, so no step of it can be "
+            "replayed. Fork it from a checkpoint instead, or train on a data set with an index."
+        )
     recipe, record, start, group = (
         setup.recipe,
         run.directory.record(),
@@ -127,15 +136,18 @@ def replay(run: RunReader, step: int, setup: Setup, debug: bool) -> Replay:
             raise ValueError(f"{run.path} had a function as its schedule. Pass it as schedule=.")
         if recipe.gathers:  # the loss compared the examples of one microbatch from each rank
             settings.micro_batch *= settings.processes
-        then = Job(recipe, setup.train, None, settings, run.directory)
+        then = Job(recipe, data, None, settings, run.directory)
         then.continue_run(start, record)
         return then
 
+    feeds: dict[str, Feed] = {}  # the latest, under its settings, since a loader's sampler is slow to start late
+
     def load(number: int) -> tuple[Batch, float]:
         then = job_at(number)
-        return next(then.batches(number, group)), Rates(then.settings, record["steering"], job.settings.lr).factor(
-            number
-        )
+        if (key := repr(then.settings)) not in feeds:
+            feeds.clear()
+            feeds[key] = then.batches(number, group)
+        return next(feeds[key]), Rates(then.settings, record["steering"], job.settings.lr).factor(number)
 
     job = job_at(step)
     with borrowed_generators(), torch.enable_grad(), at(job.settings.progress(start)):
@@ -155,4 +167,4 @@ def replay(run: RunReader, step: int, setup: Setup, debug: bool) -> Replay:
     if not math.isfinite(metrics.get("train/loss", 0)) and (not found or found[0].startswith("the gradient")):
         found = ["the batch" if _is_nonfinite(batches) else "the loss, after its last module"]
     logged = run.rows().get(step, {}).get("train/loss")
-    return Replay(step, metrics, logged, job.examples(step), batches, recipe, found[0] if found else None)
+    return Replay(step, metrics, logged, job.examples(step), batches, model_of(recipe), found[0] if found else None)

@@ -95,8 +95,7 @@ def _announce(job: Job, plan: Plan, trackers: list[TrackerProcess]) -> None:
         processes = f"{settings.processes} {kind} {'process' if settings.processes == 1 else 'processes'}"
         plan.messages += [
             summary(job.recipe, len(settings.ema)),
-            f"Training to step {settings.steps:,} on {processes}, {settings.batch_size} of {len(job.train):,} "
-            f"examples a step, into {job.directory.path}",
+            f"Training to step {settings.steps:,} on {processes}, {job.describe_batch()}, into {job.directory.path}",
         ]
         begin(job, plan)
         trackers += [start_tracker(job.directory, tracker) for tracker in settings.trackers]

@@ -24,7 +24,7 @@ from ..base.config import printable
 from ..base.files import append_text, is_stray, read_json, remove_folder, write_json
 from ..base.locks import Lock, is_locked
 
-FORMAT = 2
+FORMAT = 3
 
 # %% ../../../nbs/engine/store/00_directory.ipynb #2b022000
 _BY_STEP = ("checkpoints", "snapshots", "media")
@@ -199,7 +199,11 @@ def _homes(directory: RunDirectory) -> list[Path]:
 def _written_by_training(directory: RunDirectory) -> list[Path]:
     *links, path = _homes(directory)
     own = [path / name for name in (*_FOLDERS, *_FILES) if (path / name).exists() and not (path / name).is_symlink()]
-    return own + [folder for link in links for folder in (*step_folders(link).values(), *link.glob("damaged-step-*"))]
+    return own + [
+        folder
+        for link in links
+        for folder in (*step_folders(link).values(), *link.glob("damaged-step-*"), *link.glob("base-*.safetensors"))
+    ]
 
 
 def clear(directory: RunDirectory) -> None:

@@ -8,18 +8,21 @@ __all__ = ['FORMAT', 'WEIGHTS', 'require_stock', 'with_weights', 'write_export',
 # %% ../../../nbs/engine/store/08_export.ipynb #55a4b353
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
+
+from torch import nn
 
 from ... import __version__
 from ...builtin import find_builtin
 from ..base.config import listing
 from ..base.files import read_json, require_empty, sync, write_json
+from ..contract.modules import as_recipe, model_of
 from ..contract.recipe import Recipe
-from .weights import load_state, match, reshape_buffers, save_state
+from .weights import content_digest, load_state, match, own_state, reshape_buffers, save_state
 
-FORMAT = 1
+FORMAT = 2
 WEIGHTS = "model.safetensors"
 
 # %% ../../../nbs/engine/store/08_export.ipynb #b3de1862
@@ -43,34 +46,60 @@ def _rebuilt(described: Mapping[str, Any], folder: Path) -> Recipe:
     )
 
 
-def with_weights(state: Mapping[str, Any], described: Mapping[str, Any], folder: Path, into: Recipe | None) -> Any:
+def _from_own_base(recipe: Recipe, left_out: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """The recipe's own values of the weights that an export has left out. Another precision cannot be compared."""
+    own = {name: value for name, value in own_state(recipe).items() if name in left_out}
+    comparable = (name for name, value in own.items() if str(value.dtype) == left_out[name]["dtype"])
+    differing = [name for name in comparable if content_digest(own[name]) != left_out[name]["digest"]]
+    if wrong := [*differing, *(left_out.keys() - own.keys())]:
+        raise ValueError(
+            f"{folder} holds only the weights that were trained, and this model has another {listing(wrong, 3)} than "
+            "the run had. Build it from the same pretrained weights and pass it as into=, or export the whole model."
+        )
+    return own
+
+
+def with_weights(
+    state: Mapping[str, Any],
+    described: Mapping[str, Any],
+    folder: Path,
+    into: nn.Module | None,
+    left_out: Mapping[str, Any] | None = None,
+) -> Any:
     """`into`, or else the `described` recipe of the run or export in `folder`, holding `state`."""
-    recipe = _rebuilt(described, folder) if into is None else into
+    recipe = _rebuilt(described, folder) if into is None else as_recipe(into)
     if not isinstance(recipe, Recipe):
         raise ValueError(f"into={into!r:.60} is not a recipe. Pass an instance, such as {described['class']}(...).")
+    state = {**state, **_from_own_base(recipe, left_out or {}, folder)}
     reshape_buffers(recipe, state, described.get("reshaped", ()))
     fitting, unmatched = match(recipe, state)
     if unmatched:
         raise ValueError(
-            f"The weights in {folder} do not fit this {type(recipe).__name__}. "
+            f"The weights in {folder} do not fit this {type(model_of(recipe)).__name__}. "
             "Build it with the sizes that it was trained with.\n  " + "\n  ".join(unmatched[:10])
         )
     recipe.load_state_dict(fitting, strict=False)
-    return recipe.eval()
+    return model_of(recipe.eval())
 
 
-def write_export(folder: Path, state: Mapping[str, Any], about: Mapping[str, Any], assets: Path) -> None:
+def write_export(
+    folder: Path, state: Mapping[str, Any], about: Mapping[str, Any], assets: Path, without: Collection[str] = ()
+) -> None:
     """Into a new or empty folder. The config comes last, so an export that was cut short does not load."""
     require_empty(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    save_state(state, folder / WEIGHTS)
+    if left_out := {
+        name: {"dtype": str(state[name].dtype), "digest": content_digest(state[name])} for name in sorted(without)
+    }:
+        about = {**about, "left_out": left_out}
+    save_state({name: value for name, value in state.items() if name not in left_out}, folder / WEIGHTS)
     sync(folder / WEIGHTS)
     if assets.is_dir():
         shutil.copytree(assets, folder / "assets")
     write_json(folder / "config.json", {"format": FORMAT, "trainlab": __version__, **about})
 
 
-def load(path: str | os.PathLike[str], *, into: Recipe | None = None) -> Any:
+def load(path: str | os.PathLike[str], *, into: nn.Module | None = None) -> Any:
     """The recipe that `run.export` wrote, in evaluation mode. A recipe of your own needs `into=MyRecipe()`."""
     folder = Path(path).expanduser().absolute()
     if (folder / "run.json").is_file():
@@ -85,4 +114,4 @@ def load(path: str | os.PathLike[str], *, into: Recipe | None = None) -> Any:
         )
     if about["format"] > FORMAT:
         raise ValueError(f"{folder} is in format {about['format']}, newer than {FORMAT}. Upgrade trainlab.")
-    return with_weights(load_state(folder / WEIGHTS), about["recipe"], folder, into)
+    return with_weights(load_state(folder / WEIGHTS), about["recipe"], folder, into, about.get("left_out"))

@@ -24,9 +24,11 @@ from ..base.files import read_json, write_json
 from ..base.seeds import OwnGenerators
 from ..contract.borrowing import layout_of
 from ..contract.callbacks import Callback
+from ..contract.modules import ModuleRecipe, model_of
 from ..contract.recipe import Recipe, modifications
 from ..contract.settings import FREE_TO_CHANGE, Settings
-from ..data.order import Examples
+from ..data.sources import Source, by_name, has_varying_batches, length_of, title_of
+from ..data.streams import Stream
 from .directory import RunDirectory
 from trainlab.engine.store.fingerprint import (
     VALIDATION_METHODS,
@@ -58,6 +60,9 @@ def fingerprint(recipe: Recipe, settings: Settings) -> Fingerprint:
     if is_builtin(recipe):  # it is its config and whatever the user did to it; upgrading trainlab is no change
         changed = ", ".join(f"{name}: {value}" for name, value in sorted(modifications(recipe).items()))
         found.values["changes to the built-in recipe"] = concealed(changed or "(none)")
+    elif isinstance(recipe, ModuleRecipe):
+        found.visit("loss", recipe.function)
+        found.visit("self", recipe.module)
     else:
         found.visit_recipe(recipe)
     if callable(settings.schedule):
@@ -65,12 +70,15 @@ def fingerprint(recipe: Recipe, settings: Settings) -> Fingerprint:
     return found
 
 
-def identify(recipe: Recipe, train: Examples, valid: Examples | None, settings: Settings) -> dict[str, Any]:
+def identify(recipe: Recipe, train: Source, valid: Any, settings: Settings) -> dict[str, Any]:
     facts = {name: value for name, value in settings.record().items() if name not in (*FREE_TO_CHANGE, "steps")}
-    facts["recipe"] = type(recipe).__name__
+    if has_varying_batches(train):
+        facts["batch_size"] = "the data's own"
+    facts["recipe"] = type(model_of(recipe)).__name__
     facts |= {f"config.{name}": value for name, value in (config_of(recipe) or {}).items()}
-    for name, data in (("train", train), ("valid", valid)):
-        facts[f"length of {name}"] = None if data is None else len(data)
+    held_out = {title_of(name): data for name, data in by_name(valid).items()} or {"valid": None}
+    for name, data in ({"train": train} | held_out).items():
+        facts[f"length of {name}"] = "(a stream)" if isinstance(data, Stream) else length_of(data)
         if isinstance(mark := getattr(data, "fingerprint", None), str):
             facts[f"contents of {name}"] = mark
     if isinstance(order := getattr(train, "order", None), str):
@@ -81,7 +89,7 @@ def identify(recipe: Recipe, train: Examples, valid: Examples | None, settings: 
     facts |= {f"requires_grad of {name}": False for name in fixed}
     found = fingerprint(recipe, settings)
     identity: dict[str, Any] = {"code": dict(found.code), "values": dict(found.values), "hints": dict(found.hints)}
-    if not is_builtin(recipe):
+    if not is_builtin(recipe) and not isinstance(recipe, ModuleRecipe):
         found.visit_recipe(recipe, VALIDATION_METHODS)
     validation = {name: code for name, code in found.code.items() if name not in identity["code"]}
     return {"facts": {name: repr(value) for name, value in facts.items()}, **identity, "validation": validation}

@@ -13,11 +13,12 @@ from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from torch import nn
+
 from ...builtin import find_builtin
 from ..base.config import printable
 from ..base.presets import Preset
 from ..contract.previews import SavedPreview, read_previews
-from ..contract.recipe import Recipe
 from .checkpoints import Checkpoints, DamagedCheckpoint
 from .directory import RunDirectory, RunFailed, explain_failure, is_replacing, step_folders
 from .export import with_weights, write_export
@@ -195,7 +196,7 @@ class RunReader(RunRecords):
         *,
         ema: float | None = None,
         ema_length: float | None = None,
-        into: Recipe | None = None,
+        into: nn.Module | None = None,
     ) -> Any:
         """The recipe with the chosen weights, in evaluation mode. A recipe of your own needs `into=MyRecipe()`."""
         state = self.weights(which, ema=ema, ema_length=ema_length)
@@ -208,11 +209,21 @@ class RunReader(RunRecords):
         *,
         ema: float | None = None,
         ema_length: float | None = None,
+        trained_only: bool = False,
     ) -> Path:
-        """Write the chosen weights, the config and the assets into a new folder, which `tl.load` opens."""
+        """Write the chosen weights, the config and the assets into a new folder, which `tl.load` opens.
+
+        `trained_only` leaves out the weights that never changed in this run, such as the model under an adapter.
+        """
         step, folder = self.find(which), Path(path).expanduser().absolute()
         about = {"recipe": self.directory.record()["recipe"], "step": step, "ema": ema, "ema_length": ema_length}
-        write_export(folder, self.weights(step, ema=ema, ema_length=ema_length), about, self.directory.assets)
+        weights = self.weights(step, ema=ema, ema_length=ema_length)
+        if (without := self._checkpoints.untrained(step) if trained_only else ()) is None:
+            raise ValueError(
+                f"Step {step} of {self.path} is from before format 3, and does not say which weights were trained. "
+                "Leave out trained_only, or train one more step."
+            )
+        write_export(folder, weights, about, self.directory.assets, without)
         return folder
 
     def wait(self, timeout: float | None = None) -> Self:

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from ..base.files import append_text, sync, write_json
-from ..contract.settings import Settings
+from ..contract.settings import Settings, is_validation_loss
 from .checkpoints import Checkpoints
 from .directory import RunDirectory, delete_replaced
 from .history import describe_row, row_line
@@ -180,7 +180,9 @@ class RunWriter:
     def log(self, step: int, row: Mapping[str, float]) -> None:
         self._rows.append(row_line(step, row))
         self.attempt(self._flush)
-        is_due = "valid/loss" in row or step == self.settings.steps or time.monotonic() >= self._next_log_line
+        is_due = (
+            any(map(is_validation_loss, row)) or step == self.settings.steps or time.monotonic() >= self._next_log_line
+        )
         if is_due and (figures := describe_row(row)):
             self._next_log_line = time.monotonic() + 1
             self.attempt(self.directory.log, f"step {step}/{self.settings.steps}  {figures}")
@@ -194,6 +196,9 @@ class RunWriter:
     def prepare(self, states: States) -> None:
         self._saves.prepare(states)
 
+    def wait_for_last_save(self) -> None:
+        self._saves.finish(while_full=self._disk.on_waiting)
+
     def save(
         self,
         step: int,
@@ -205,7 +210,7 @@ class RunWriter:
         probe: Any,
     ) -> None:
         """Begin a checkpoint. The weights `trained` must be finite. One that answers `requests` is pinned too."""
-        self._saves.finish(while_full=self._disk.on_waiting)
+        self.wait_for_last_save()
         self._unanswered += requests
         self._owes_a_pin |= pinned or bool(requests)
         self._saves.submit(states, partial(self._write_checkpoint, step, row, trained, probe))
@@ -213,7 +218,8 @@ class RunWriter:
     def _write_checkpoint(
         self, step: int, row: Mapping[str, float], trained: Collection[str], probe: Any, files: Files
     ) -> None:
-        if spoilt := [name for name in trained if not is_finite(files["weights"].tensors[name])]:
+        stored = files["weights"].tensors  # each once, and without those that are in the base
+        if spoilt := [name for name in trained if name in stored and not is_finite(stored[name])]:
             raise FloatingPointError(
                 f"An update up to step {step} made {spoilt[0]} NaN or infinite, although its gradient was finite. "
                 "No checkpoint holds these weights. Lower lr, or raise the optimiser's eps."

@@ -22,14 +22,16 @@ from ..base.processes import Group
 from ..contract.previews import save_previews
 from ..contract.recipe import Recipe, overrides, set_progress
 from ..contract.settings import Due, badness, monitored_name
+from ..data.digests import same_data
 from ..data.loading import Batch
-from ..data.order import Examples
-from ..store.checkpoints import Checkpoints
+from ..data.sources import by_name, first_examples
+from ..data.streams import Stream
+from ..store.checkpoints import Base, Checkpoints
 from ..store.directory import is_replacing, step_folders
 from ..store.identity import Footprint
-from ..store.probe import Probe, compare_losses, describe_losses, digest_data, same_data, take_probe
+from ..store.probe import Probe, compare_losses, describe_losses, digest_data, take_probe
 from ..store.requests import Inbox
-from ..store.weights import is_finite, own_state
+from ..store.weights import is_finite, own_state, require_saveable
 from ..store.writer import NoWriter, RunWriter
 from .events import Events
 from .job import Job
@@ -45,21 +47,23 @@ class SkipWatch:
     def __init__(self, job: Job, writer: RunWriter) -> None:
         is_fp16 = job.settings.precision == "fp16"
         self._job, self._writer, self._should_warn = job, writer, not is_fp16
+        self._can_replay = not isinstance(job.train, Stream)
         self._most_in_a_row = 30 if is_fp16 else min(10, job.settings.steps)
 
     def check(self, skips: Skips, step: int) -> None:
         skips.read()
         if skips.in_a_row >= self._most_in_a_row:
+            where = f" Step {skips.first} had the examples {self._job.examples(skips.first)[:256]}."
+            where += f" run.replay({skips.first}) finds the place."
             raise FloatingPointError(
                 f"The loss or its gradient was NaN or infinite in every update from step {skips.first} to step {step}; "
-                f"none was applied. Step {skips.first} had the examples {self._job.examples(skips.first)[:256]}. "
-                f"run.replay({skips.first}) finds the place. Check the data and the loss, lower lr, or set clip."
+                f"none was applied.{where * self._can_replay} Check the data and the loss, lower lr, or set clip."
             )
         if self._should_warn and skips.first > self._job.start:
             self._should_warn = False
             self._writer.warn(
                 f"Step {skips.first} was skipped, since its loss or gradient was not finite. train/skipped counts "
-                f"such steps, and run.replay({skips.first}) explains this one."
+                f"such steps{f', and run.replay({skips.first}) explains this one' * self._can_replay}."
             )
 
 # %% ../../../nbs/engine/train/10_active.ipynb #de50e36c
@@ -132,13 +136,14 @@ class Prober:
         """Every rank must call this."""
         job, question = self._job, replace(self._question, step=step, data=self._data, changed={})
         with trainer.borrowed() as recipe:
-            ask = partial(take_probe, recipe=recipe, losses=trainer.losses, data=job.train, settings=job.settings)
+            data = first_examples(job.train)
+            ask = partial(take_probe, recipe=recipe, losses=trainer.losses, data=data, settings=job.settings)
             ask = partial(
                 ask, device=self._group.device, also=trainer.moved_helpers().values(), unwritten=self._unwritten
             )
             probe = ask(question)
             if probe.trouble and "raised" in probe.trouble and job.settings.micro_batch > len(question.examples):
-                probe = ask(replace(question, examples=list(map(int, job.examples(1)[: job.settings.micro_batch]))))
+                probe = ask(replace(question, examples=job.question(0, job.settings.micro_batch).examples))
         return probe
 
 # %% ../../../nbs/engine/train/10_active.ipynb #9ec4f325
@@ -158,17 +163,19 @@ class ActiveRun:
         self._watch(on_progress, cleanup)
         record, self._best, self._done = group.gather(_recall(job) if group.rank == 0 else None)[0]
         self.rates = Rates(job.settings, record["steering"], job.settings.lr)
-        self._batches = job.batches(job.start + 1, group)
-        cleanup.callback(lambda: self._batches.close())  # whichever it is by then
         compare_with_caller(job, group, observers.warn)
         if unrestored := job.load_weights():
             self.writer.warn(f"These were not restored from the checkpoint: {'; '.join(unrestored[:10])}.")
         self._trained, self._prober = _finite_and_trainable(job), Prober(job, group, observers.warn)
+        self._base = Base(own_state(job.recipe, keep_vars=True) if group.rank == 0 else {})
+        self._base.go_on_from(Checkpoints(job.directory.checkpoints), job.start)
         self._is_replacing = group.rank == 0 and is_replacing(job.directory)
         self._always_reports = job.settings.monitors_training  # since any step may turn out to be saved
         self._metrics = set[str]()  # the names that this call has logged
         self.trainer = job.trainer(group, observers, self._shrink)
         cleanup.callback(self._close_trainer)
+        self._batches = job.batches(job.start + 1, group, observers.warn)
+        cleanup.callback(self._batches.close)
         if job.settings.compile:
             cleanup.enter_context(compiled(self.trainer.recipe))
         self.events = Events(job, self.trainer, self.rates, self.writer)
@@ -211,7 +218,9 @@ class ActiveRun:
             self._profiler.start(self.settings.profile)
         self.observers.before_step(step)
         set_progress(self.settings.progress(step))
-        self.trainer.step(next(self._batches), self.rates.factor(step), report=due.log or self._always_reports)
+        batch = next(self._batches)
+        self.trainer.step(batch, self.rates.factor(step), report=due.log or self._always_reports)
+        self._report.count(batch.size)
         for phase in self.trainer.phases:
             if not phase.sync_free or due.log or due.validate or due.save or self._is_replacing:
                 self._skip_watch.check(phase.skips, step)
@@ -220,7 +229,10 @@ class ActiveRun:
         self.step, self.row, self._done = step, {}, _NOTHING
         self.observers.after_step(step)
         if step == self.job.start + 1 and not any(due[1:]) and self.group.rank == 0 and not self.trainer.is_sharded:
-            self.writer.prepare(self.trainer.state())
+            self.writer.prepare(self._stored_once(self.trainer.state())[0])
+
+    def _stored_once(self, files: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        return self._base.refer(files, self.trainer.trained_names(), Checkpoints(self.job.directory.checkpoints))
 
     def _delete_replaced(self) -> None:
         self.writer.delete_replaced()
@@ -282,13 +294,27 @@ class ActiveRun:
         if self.settings.monitors_training and self.step > self.job.start:  # so that this checkpoint can be ranked
             self.row = self.trainer.metrics(self.step) | self.row
         probe = self._probe()
-        files, requests = self.trainer.state() | self.events.files(), self.inbox.take("save")
+        files, requests = self.trainer.state() | self.events.files() | self._position(), self.inbox.take("save")
+        self.writer.wait_for_last_save()  # which may be writing a part of the base
+        files, new_base = self._stored_once(files) if self.group.rank == 0 else ({}, {})
+        files |= new_base
         self.writer.save(self.step, files, self.row, self._trained, requests, self.events.wants_save, probe)
         self.events.wants_save = self.events.has_unsaved_state = False
         self._done = self._done._replace(save=True)
         if not self.job.callbacks and self.step < self.settings.steps and not self._has_monitor():
             self.observers.warn(f"monitor={self.settings.monitor!r} has not been logged yet, so no checkpoint is best.")
         self._set_save_alarm()
+
+    def _position(self) -> dict[str, Any]:
+        """Where the data is, if the step does not say."""
+        position = self._batches.position()
+        for reader in (reader for rank in position.get("ranks", []) for reader in rank["readers"]):
+            try:
+                require_saveable(reader["state"])
+            except TypeError as error:
+                reader["state"] = None
+                self.observers.warn(f"A resume will read the stream again, since in its state_dict {error}")
+        return {"position": position} if position else {}
 
     def _probe(self) -> dict[str, Any] | None:
         """Looking through the user's objects must never cost a checkpoint."""
@@ -315,9 +341,9 @@ class ActiveRun:
         if due.validate and not self._done.validate and self.job.valid is not None:
             self._validate(self.job.valid)
         if due.preview and not self._done.preview and overrides(self.job.recipe, Recipe, "previews"):
-            self._preview(self.job.train if self.job.valid is None else self.job.valid)
+            self._preview(next(iter(by_name(self.job.valid).values()), self.job.train))
 
-    def _validate(self, data: Examples) -> None:
+    def _validate(self, data: Any) -> None:
         scores, monitor = self.trainer.validate(self.step, data), self.settings.monitor
         self._write_callbacks_logs()
         self.writer.log(self.step, scores)
@@ -357,10 +383,10 @@ class ActiveRun:
         self._record_decisions()
         self.writer.finish(self.step, "stopped" if self.is_stopped else "finished", self.events.training.reason)
 
-    def _preview(self, data: Examples) -> None:
+    def _preview(self, data: Any) -> None:
         self.observers.begin("drawing previews")
         self._done = self._done._replace(preview=True)
-        with self.trainer.evaluated() as recipe:
+        with self.trainer.evaluated(self.settings.preview_ema) as recipe:
             if self.group.rank == 0:
                 previews = draw_previews(recipe, data, self.step, self.settings, self.group)
                 self.writer.attempt(save_previews, previews, self.job.directory.media / f"step-{self.step}")
@@ -374,6 +400,4 @@ class ActiveRun:
                 step - 1, "micro_batch", old, new, settings=settings.record(), settings_by_start=starts
             )
         self.writer.warn(f"Step {step} ran out of memory, so micro_batch is now {new}; batch_size is unchanged.")
-        self._batches.close()
-        self._batches = self.job.batches(step, self.group)
-        return next(self._batches)
+        return self._batches.again()

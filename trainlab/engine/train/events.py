@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..base.seeds import seed_all
 from ..contract.callbacks import EVENTS, Callback, PatientCallback, Training
+from ..contract.modules import model_of
 from ..contract.previews import Preview, save_previews
 from ..contract.recipe import at, overrides
 from ..store.checkpoints import Checkpoints
@@ -76,7 +77,12 @@ class Events:
         rates.resume(job.start, saved.get("rate"))
         self._listeners = {event: [c for c in job.callbacks if overrides(c, Callback, event)] for event in EVENTS}
         self.training = Training(
-            trainer.recipe, job.start, job.settings.steps, self._group.rank, job.settings.lr, job.settings.monitor
+            model_of(trainer.recipe),
+            job.start,
+            job.settings.steps,
+            self._group.rank,
+            job.settings.lr,
+            job.settings.monitor,
         )
         self.training.metrics.update(saved.get("metrics", {}))
         self.heard_validation = saved.get("heard_validation", job.start)  # the step of the latest

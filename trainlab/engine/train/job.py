@@ -6,7 +6,8 @@
 __all__ = ['Job']
 
 # %% ../../../nbs/engine/train/08_job.ipynb #ef66db3e
-from collections.abc import Callable, Generator, Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,17 +15,24 @@ from typing import Any
 import torch
 
 from ..base.processes import Group
+from ..contract.borrowing import only_looking
 from ..contract.callbacks import Callback
-from ..contract.recipe import Progress, Recipe, begin_training
+from ..contract.recipe import Recipe, begin_training
 from ..contract.settings import Settings
-from ..data.loading import Batch, Loader, Microbatch, Part, deal
-from ..data.order import Examples, Shuffles, indices_of
+from ..data.data_loaders import Sampled
+from ..data.feeds import DatasetFeed, Feed, LoaderFeed
+from ..data.loading import FIRST_EXAMPLES, Batch
+from ..data.order import Shuffles, indices_of
+from ..data.sources import Source, first_examples, has_varying_batches, length_of
+from ..data.stream_feeds import StreamFeed
+from ..data.streams import Stream
 from ..store.checkpoints import Checkpoints
 from ..store.directory import RunDirectory
-from ..store.probe import PROBE_EXAMPLES, Probe, take_probe
+from ..store.probe import Probe, take_probe
 from ..store.weights import helper_tensors, load_fitting
 from .observers import Observer
 from .optimizers import phases_of
+from .phases import why_lockstep
 from .state import restore_requires_grad, resume_modes
 from .step import ShrinkingTrainer, Trainer
 
@@ -34,8 +42,8 @@ class Job:
     """All that a process needs to train."""
 
     recipe: Recipe
-    train: Examples
-    valid: Examples | None
+    train: Source
+    valid: Source | dict[str, Source] | None
     settings: Settings
     directory: RunDirectory
     start: int = 0  # the checkpoint to go on from; 0 for none
@@ -51,26 +59,38 @@ class Job:
         self.start, self.reshaped = start, record["recipe"].get("reshaped", ())
         self.stores_shuffles = record.get("stores_shuffles", record["format"] == 1)
 
-    def examples(self, step: int, shuffles: Shuffles | None = None) -> list[int]:
-        shuffles = shuffles or Shuffles(self.stores_shuffles)
-        return indices_of(self.train, self.settings.seed, step, self.settings.batch_size, shuffles)
+    def examples(self, step: int) -> list[Any]:
+        """The indices of the examples of update `step`. A stream has none."""
+        data, settings = self.train, self.settings
+        if isinstance(data, Stream):
+            return []
+        if isinstance(data, Sampled):
+            with only_looking(data.sampler):
+                return next(data.batches_from(step))
+        return indices_of(data, settings.seed, step, settings.batch_size, Shuffles(self.stores_shuffles))
 
-    def batches(self, first: int, group: Group) -> Generator[Batch, None, None]:
-        """A rank's share of each batch from step `first` on. Data workers walk the same plan ahead of us."""
-        settings, steps, size = self.settings, range(first, self.settings.steps + 1), self.settings.micro_batch
-        loader, together = Loader(self.train, self.recipe, settings), group if self.recipe.gathers else None
-        shuffles = Shuffles(self.stores_shuffles)
+    def describe_batch(self) -> str:
+        size, length = self.settings.batch_size, length_of(self.train)
+        if isinstance(self.train, Stream) and self.train.is_ready_made:
+            return f"each taking one of the data's own batches a step ({size} examples in all, at first)"
+        most = "up to about " if has_varying_batches(self.train) else ""
+        return (
+            f"{most}{size} examples of a stream a step"
+            if length is None
+            else f"{most}{size} of {length:,} examples a step"
+        )
 
-        def parts(step: int) -> list[Part]:
-            return deal("train", step, self.examples(step, shuffles), size, group)
-
-        def load(part: Part) -> Microbatch:
-            place = Progress(part.step, settings.steps, part.offset, settings.batch_size, {}, settings.seed, together)
-            return Microbatch(part.indices, next(ahead) if settings.workers else loader[part], place)
-
-        ahead = loader.batches((part for step in steps for part in parts(step)), settings.workers)
-        for step in steps:
-            yield Batch(step, settings.batch_size, [load(part) for part in parts(step)])
+    def batches(self, first: int, group: Group, warn: Callable[[str], None] = warnings.warn) -> Feed:
+        """A rank's share of each batch from step `first` on. Every rank must call this."""
+        data, step = self.train, first - 1
+        if not isinstance(data, Sampled | Stream):
+            return DatasetFeed(data, self.recipe, self.settings, group, step, self.stores_shuffles)
+        saved = Checkpoints(self.directory.checkpoints).load_optional(step, "position", verify=False) if step else {}
+        kind: Callable[..., Feed] = StreamFeed if isinstance(data, Stream) else LoaderFeed
+        if ("layout" in saved) != isinstance(data, Stream):  # the run goes on with another kind of data
+            saved = {}
+        in_lockstep = why_lockstep(self.recipe, self.settings, group.size) is not None
+        return kind(data, self.recipe, self.settings, group, warn, step=step, saved=saved, in_lockstep=in_lockstep)
 
     def load_weights(self) -> list[str]:
         """Give the recipe the weights and modes of the intact checkpoint `start`. Lists the weights that do not fit."""
@@ -92,12 +112,12 @@ class Job:
                 lacking.append(f"{name}, which is in a frozen helper")
         return lacking
 
-    def question(self, step: int) -> Probe:
+    def question(self, step: int, most: int = FIRST_EXAMPLES) -> Probe:
         """What a probe at `step` asks: the loss on the first few examples of the run."""
-        settings, examples = self.settings, self.examples(1)[: min(PROBE_EXAMPLES, self.settings.micro_batch)]
-        return Probe(
-            step, settings.steps, settings.seed, settings.batch_size, settings.precision, list(map(int, examples))
-        )
+        settings, first = self.settings, first_examples(self.train)
+        examples = list(map(int, self.examples(1))) if first is self.train else list(range(len(first)))
+        examples = examples[: min(most, settings.micro_batch)]
+        return Probe(step, settings.steps, settings.seed, settings.batch_size, settings.precision, examples)
 
     def probe(self, question: Probe, device: torch.device, of_checkpoint: bool = False) -> Probe:
         """The answer of a recipe that is not being trained here: as it is, or after `load_weights`."""
@@ -110,7 +130,7 @@ class Job:
                 restore_requires_grad(self.recipe, Checkpoints(self.directory.checkpoints), self.start)
             return {name: phase.loss or self.recipe.loss for name, phase in phases.items()}
 
-        return take_probe(question, self.recipe, losses, self.train, self.settings, device)
+        return take_probe(question, self.recipe, losses, first_examples(self.train), self.settings, device)
 
     def trainer(
         self, group: Group, observer: Observer | None = None, shrink: Callable[[int], Batch] | None = None

@@ -100,7 +100,7 @@ class ProgressReport(Observer):
         self._start = self._step = start
         self._started = self._written = time.monotonic()
         self._activity, self._is_loading, self._share_waiting = "starting", False, 0.0
-        self._steps, self._seconds, self._seconds_loading = 0, 0.0, 0.0  # since the speed was last taken
+        self._examples, self._seconds, self._seconds_loading = 0, 0.0, 0.0  # since the speed was last taken
 
     def before_step(self, step: int) -> None:
         self._step_began, self._is_loading = time.perf_counter(), True
@@ -112,16 +112,19 @@ class ProgressReport(Observer):
         elif activity not in STEP_PARTS:
             self._report(activity)
 
+    def count(self, examples: int) -> None:
+        self._examples += examples
+
     def after_step(self, step: int) -> None:
-        self._step, self._steps = step, self._steps + 1
+        self._step = step
         self._seconds += time.perf_counter() - self._step_began
         self._share_waiting = self._seconds_loading / self._seconds
         self._report("training")
 
     def take_speed(self) -> dict[str, float]:
         """The speed since this was last called, as a row of the history."""
-        speed = self._steps * self._settings.batch_size / self._seconds
-        self._steps, self._seconds, self._seconds_loading = 0, 0.0, 0.0
+        speed = self._examples / self._seconds
+        self._examples, self._seconds, self._seconds_loading = 0, 0.0, 0.0
         return {"speed/examples_per_second": speed}
 
     def _report(self, activity: str) -> None:

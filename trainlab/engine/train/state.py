@@ -11,6 +11,7 @@ import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from itertools import product
 from typing import Any, ClassVar
 
 import torch
@@ -21,7 +22,7 @@ from ..base.processes import Group
 from ..contract.borrowing import evaluating, state_restored
 from ..contract.recipe import Phase, Recipe, begin_training, own_modules
 from ..contract.settings import Settings
-from ..data.order import Examples
+from ..data.sources import by_name
 from ..store.checkpoints import Checkpoints
 from ..store.posthoc import LENGTHS, exponent, power_decay
 from ..store.weights import digests, helper_tensors, own_state, require_saveable
@@ -29,7 +30,7 @@ from .observers import Observer
 from .optimizers import check_schedulers, phases_of, schedulers_in
 from .phases import ActivePhase, phase_state, restore_phase
 from .runtime import MasterWeights
-from .validation import score
+from .validation import as_columns, score
 
 # %% ../../../nbs/engine/train/05_state.ipynb #efca04a7
 def _widened(tensor: Tensor) -> Tensor:
@@ -287,14 +288,13 @@ class TrainingState:
             yield self.recipe
         self.recipe.zero_grad()  # a loss may have called `backward` itself
 
-    def validate(self, step: int, data: Examples) -> dict[str, float]:
-        """Metrics over all of `data`, on the raw weights and on every average."""
+    def validate(self, step: int, data: Any) -> dict[str, float]:
+        """Metrics over all of `data`, which may be several sets by name, on the raw weights and on every average."""
         metrics: dict[str, float] = {}
-        for rate in (None, *self.settings.ema):
+        for rate, (name, one) in product((None, *self.settings.ema), by_name(data).items()):
             with self.evaluated(rate) as recipe:
-                scores = score(recipe, data, step, self.settings, self.group, self.observer)
-            prefix = f"valid/ema{rate}/" if rate else "valid/"
-            metrics |= {prefix + name: value for name, value in scores.items()}
+                scores = score(recipe, one, step, self.settings, self.group, self.observer)
+            metrics |= as_columns(scores, rate, name)
         return self.group.gather(metrics)[0]  # the ranks must agree to the last bit on what is best
 
     def moved_helpers(self) -> dict[str, Tensor]:
@@ -327,7 +327,25 @@ class TrainingState:
         return value
 
     def _file_of(self, state: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: self._to_checkpoint(name, value) for name, value in state.items()}
+        """Tied weights stay one tensor, so that they are stored once."""
+        parameters, converted = dict(self.recipe.named_parameters(remove_duplicate=False)), dict[Any, Any]()
+        for name, value in state.items():
+            if parameters.get(name, name) not in converted:
+                converted[parameters.get(name, name)] = self._to_checkpoint(name, value)
+        return {name: converted[parameters.get(name, name)] for name in state}
+
+    def trained_names(self) -> set[str]:
+        """The parameters that an optimiser has begun to update. Of one without a state we assume so."""
+        members = (member for phase in self.phases for member in phase.optimizers.members)
+        trained = {
+            parameter
+            for member in members
+            for parameter in member.parameters.values()
+            if (member.optimizer.state.get(parameter) if member.optimizer.state else parameter.requires_grad)
+        }
+        return {
+            name for name, parameter in self.recipe.named_parameters(remove_duplicate=False) if parameter in trained
+        }
 
     def snapshot(self) -> dict[str, dict[str, Any]]:
         """The averages of post-hoc EMA, by file. Every rank must call this, and `state` too."""

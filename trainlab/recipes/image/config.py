@@ -148,7 +148,9 @@ PRESETS: dict[str, Values] = {
     "paper": (
         {},
         dict(steps=240_000, batch_size=512, micro_batch=64, lr=1e-4, warmup=5000, schedule="cosine", precision="bf16")
-        | dict(ema=(0.9999,), ema_warmup=True, monitor="valid/ema0.9999/frechet", valid_every=10_000),
+        | dict(
+            ema=(0.9999,), ema_warmup=True, preview_ema=0.9999, monitor="valid/ema0.9999/frechet", valid_every=10_000
+        ),
     ),
 }
 presets = Presets("image", Config, PRESETS, {})

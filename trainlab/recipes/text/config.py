@@ -103,7 +103,7 @@ class Config(Reading):
 
 # %% ../../../nbs/recipes/text/10_config.ipynb #6797f219
 _PUBLISHED = dict(lr=3e-4, warmup=2000, schedule="cosine", clip=1.0, ema=(0.9999,), ema_warmup=True, precision="bf16")
-_PUBLISHED |= dict(micro_batch=64, keep=1)
+_PUBLISHED |= dict(micro_batch=64, keep=1, preview_ema=0.9999)
 _MEDIUM = dict(width=256, blocks=4, heads=4, condition=64, dropout=0.1, time_input="time")
 _SMALL = dict(
     tokenizer="characters", heads=4, local_heads=3, condition=32, dropout=0, weight_decay=0.01, fade_gaps=True
@@ -123,7 +123,9 @@ PRESETS: dict[str, Values] = {
     "wikitext": (_MEDIUM | dict(max_length=512, wikitext=True), _PUBLISHED | dict(steps=10_000, batch_size=512)),
     "brackets": (
         _MEDIUM | dict(tokenizer="characters", max_length=64, dropout=0, weight_decay=0.01, insert_schedule="sin"),
-        _PUBLISHED | dict(steps=10_000, batch_size=2048, micro_batch=512, lr=1e-4, warmup=1000, ema=(0.99,)),
+        _PUBLISHED
+        | dict(steps=10_000, batch_size=2048, micro_batch=512, lr=1e-4, warmup=1000, ema=(0.99,))
+        | dict(preview_ema=0.99),
     ),
 }
 _BY_MODE: dict[tuple[str, str], Values] = {
@@ -134,7 +136,8 @@ _BY_MODE: dict[tuple[str, str], Values] = {
     ("brackets", "mdm"): (dict(dropout=0.1), dict(schedule="cosine:10")),
     ("wikitext", "ar"): (
         dict(weight_decay=0.01),
-        dict(steps=None, epochs=5, batch_size=32, micro_batch=None, lr=1e-4, warmup=0, schedule="constant", ema=()),
+        dict(steps=None, epochs=5, batch_size=32, micro_batch=None, lr=1e-4, warmup=0, schedule="constant", ema=())
+        | dict(preview_ema=None),
     ),
 }
 presets = Presets("text", Config, PRESETS, _BY_MODE)
