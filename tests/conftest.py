@@ -3,9 +3,12 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
+import warm
 
 from trainlab.cli.main import main
 
@@ -14,6 +17,29 @@ VISIBLE_DEVICES = os.environ.get("CUDA_VISIBLE_DEVICES")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores, and waiting threads would spin
     os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
+
+warm.install()
+all_children = psutil.Process.children
+
+
+def children_without_servers(process, recursive=False):
+    """The servers of `warm.py` are no part of a program's family."""
+    return [child for child in all_children(process, recursive) if name_of(child) != warm.NAME]
+
+
+def name_of(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.name()
+
+
+psutil.Process.children = children_without_servers
+
+
+@pytest.fixture(autouse=True)
+def warm_unless_marked_cold(request):
+    warm.enabled = request.node.get_closest_marker("cold") is None
+    yield
+    warm.enabled = True
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -34,6 +34,7 @@ from toys import (
 import trainlab as tl
 
 
+@pytest.mark.cold
 def test_kills_of_a_worker_the_supervisor_and_the_caller_change_nothing():
     soak = Path(__file__).parents[1] / "benchmarks/soak.py"
     done = subprocess.run([sys.executable, soak, "--kills", "3"], capture_output=True, text=True)

@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[1]
 ENGINE = ["base", "contract", "data", "store", "train", "launch", "session"]  # each may import those before it
 MODULES = {
@@ -83,6 +85,7 @@ def test_the_engine_has_seven_small_folders():
     assert max(sizes) <= 12 and sum(sizes) == sum(module.startswith("trainlab.engine.") for module in MODULES)
 
 
+@pytest.mark.cold
 def test_a_preset_trains_without_the_packages_that_a_bare_gpu_image_lacks(tmp_path):
     script = """
 import sys

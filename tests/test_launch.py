@@ -50,6 +50,7 @@ def test_a_background_run_outlives_its_caller(start, tmp_path):
     assert run.wait().status == "stopped" and run.checkpoints[-1] == run.step
 
 
+@pytest.mark.cold
 def test_two_runs_at_once_share_the_cores(tmp_path):
     class Threads(Denoiser):
         def evaluate(self, batch):

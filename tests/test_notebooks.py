@@ -98,6 +98,7 @@ def test_experiment(notebook, tmp_path):
         assert len(shown(launch, "image/png")) >= 2 or "wait=False" in launch.source
 
 
+@pytest.mark.cold
 def test_launching_from_a_used_kernel(tmp_path):
     launch = "tl.fit(Toy(), data, data, out='{}', steps=20, batch_size=4, processes=2)"
     attempt = "try:\n    {}\nexcept (ValueError, tl.RunFailed) as problem:\n    print(type(problem), problem)"

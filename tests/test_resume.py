@@ -83,6 +83,7 @@ def test_the_same_cell_again_is_no_change_and_trains_no_further(tmp_path):
     assert first["run"].status == "finished"
 
 
+@pytest.mark.cold
 def test_the_same_code_in_a_new_interpreter_is_no_change_and_an_edit_shows_its_lines(tmp_path):
     def run_script(source):
         (tmp_path / "script.py").write_text(f"OUT, MORE = {str(tmp_path / 'run')!r}, {{}}\n{source}")

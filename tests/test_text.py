@@ -108,6 +108,7 @@ def test_prepared_data_moves_and_keeps_its_settings(lines, tmp_path):
         experiment(tmp_path / "there", max_length=32)
 
 
+@pytest.mark.cold
 def test_memory_does_not_grow_with_the_text(tmp_path):
     script = """
 import random, resource, sys
