@@ -264,7 +264,8 @@ def _alone(
             job.recipe.cpu()
             packed = holding.enter_context(pack(job))
         _announce(job, plan, trackers)
-        run_id, supervisor = job.directory.run_id(), spawn(job, packed, lock, dies_with_caller=wait)
+        run_id = job.directory.run_id()
+        supervisor = spawn(job.directory, job.settings.processes, packed, lock, dies_with_caller=wait)
         holding.pop_all()
         lock.hand_over(supervisor.pid)
     return supervisor, run_id
