@@ -17,6 +17,7 @@ SMALL = {
     "first_recipe": dict(steps=20),
     "gan": dict(steps=20),
     "finetune": dict(steps=6, model_name="tiny"),
+    "own_loop": dict(epochs=1),
     "sweep": dict(steps=5, rates=[0.001, 0.01]),
     "segmentation": dict(data="synthetic", steps=10, images_to_score=2),
     "text": dict(data="python-reference", steps=10, samples=4, rows_to_score=8),

@@ -29,10 +29,13 @@ if TYPE_CHECKING:
     from .engine.data.order import Mix as Mix
     from .engine.data.tar_shards import Shards as Shards
     from .engine.data.tar_shards import ShardWriter as ShardWriter
+    from .engine.launch.own_loop import log as log
+    from .engine.launch.own_loop import stopping as stopping
     from .engine.session.check import check as check
     from .engine.session.experiment import Experiment as Experiment
     from .engine.session.experiment import Stages as Stages
     from .engine.session.fit import fit as fit
+    from .engine.session.launch import launch as launch
     from .engine.session.run import Run as Run
     from .engine.store.directory import RunFailed as RunFailed
     from .engine.store.export import load as load
@@ -47,9 +50,11 @@ _MODULES = {
     "engine.contract.recipe": ["Loss", "Phase", "Recipe", "batch_noise", "gather", "progress"],
     "engine.data.order": ["ByLength", "Mix"],
     "engine.data.tar_shards": ["Shards", "ShardWriter"],
+    "engine.launch.own_loop": ["log", "stopping"],
     "engine.session.check": ["check"],
     "engine.session.experiment": ["Experiment", "Stages"],
     "engine.session.fit": ["fit"],
+    "engine.session.launch": ["launch"],
     "engine.session.run": ["Run"],
     "engine.store.directory": ["RunFailed"],
     "engine.store.export": ["load"],
@@ -57,7 +62,8 @@ _MODULES = {
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 # A star import leaves out the lab's names, which are common words and need pandas and matplotlib.
-__all__ = sorted(name for name, module in _HOMES.items() if module.startswith("engine."))
+# It also leaves out `log`, which would hide the logarithm of an earlier import.
+__all__ = sorted(name for name, module in _HOMES.items() if module.startswith("engine.") and name != "log")
 
 
 def __getattr__(name: str) -> Any:

@@ -60,12 +60,16 @@ class Comparison:
         self.settings = pd.DataFrame(columns, index=differing, dtype=object)
         self.metrics = pd.DataFrame({name: {"step": run.step} | run.latest for name, run in self.runs.items()})
         usual = [name for name in self.metrics.index if name == "train/loss" or name.startswith("valid/")]
-        self.shown = list(metrics or [*usual[:5], "train/lr"])
+        usual = [*usual[:5], "train/lr"] if not all(run.directory.is_launch() for run in chosen) else []
+        own = [name for run in chosen if run.directory.is_launch() for name in run.latest]  # named by the user
+        own.sort(key=lambda name: "loss" not in name.lower())
+        self.shown = list(metrics or list(dict.fromkeys(usual + own))[:9])
         for name in set(metrics or ()) - set(self.metrics.index):
             raise ValueError(f"No run has the metric {name!r}. Choose from: {', '.join(self.metrics.index[1:])}.")
 
     def _repr_html_(self) -> str:
-        curves = draw_comparison({name: run.columns() for name, run in self.runs.items()}, self.shown)
+        columns = {name: run.columns() for name, run in self.runs.items()}
+        curves = draw_comparison(columns, self.shown) if self.shown else None
         last = self.metrics.reindex(["step", *self.shown]).map(lambda value: f"{value:.6g}")
         rows = [["", *self.runs], *([key, *own] for table in (self.settings, last) for key, own in table.iterrows())]
         cards = [f"<div><b>{as_text(name)}</b>{previews_html(run.previews())}</div>" for name, run in self.runs.items()]

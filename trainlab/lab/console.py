@@ -8,12 +8,13 @@ __all__ = ['duration', 'headline', 'latest_figures', 'vitals', 'Lines', 'Bar', '
 # %% ../../nbs/lab/01_console.ipynb #c1b107d5
 import sys
 import time
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 from tqdm import tqdm
 
 from ..engine.base.config import printable
+from ..engine.launch.output import Relay
 from ..engine.store.history import describe_row
 from ..engine.store.reader import RunReader
 
@@ -26,18 +27,23 @@ def duration(seconds: float) -> str:
 
 def headline(run: RunReader) -> str:
     """Where a run stands, in a few words."""
-    status, where = run.status, f"step {run.step:,} of {run.settings['steps']:,}"
+    status, where = run.status, f"step {run.step:,}" + (f" of {steps:,}" if (steps := run.settings["steps"]) else "")
     if status != "running":
         return f"{status} at {where}" + (f" ({printable(reason)})" if (reason := run.reason) else "")
     progress = run.directory.progress()
-    activity = "saving and stopping" if run.directory.stop_file.exists() else progress.get("activity", "starting")
+    stopping = "stopping" if run.directory.is_launch() else "saving and stopping"
+    activity = stopping if run.directory.stop_file.exists() else progress.get("activity", "starting")
     left = progress.get("seconds_left")
     return f"{printable(activity)}, {where}" + (f", {duration(left)} left" if left else "")
 
 
 def latest_figures(run: RunReader) -> str:
-    """The most recent training and validation losses."""
-    return describe_row(run._lately())
+    """The most recent training and validation losses; of a user's own loop, a few figures with the losses first."""
+    latest = run._lately()
+    if not run.directory.is_launch():
+        return describe_row(latest)
+    names = sorted(latest, key=lambda name: "loss" not in name.lower())[:4]
+    return printable("  ".join(f"{' '.join(name.split()):.40} {latest[name]:.4g}" for name in names))
 
 
 def vitals(run: RunReader) -> str:
@@ -74,13 +80,13 @@ class Bar(Lines):
 
     def __init__(self, run: RunReader) -> None:
         super().__init__(run)
-        layout = "{percentage:3.0f}% |{bar:20}| {desc}"
+        layout = "{percentage:3.0f}% |{bar:20}| {desc}" if run.settings["steps"] else "{desc}"
         self._bar = tqdm(
             desc="starting", total=run.settings["steps"], bar_format=layout, dynamic_ncols=True, leave=False
         )
 
     def _draw(self) -> None:
-        self._bar.n = self.run.step
+        self._bar.n = min(self.run.step, self._bar.total or 0)
         self._bar.set_description_str(status_line(self.run))
 
     def close(self) -> None:
@@ -94,9 +100,15 @@ def status_line(run: RunReader) -> str:
 
 def watch_in_terminal(run: RunReader) -> dict[str, Any]:
     """Follow a run until it ends. Ctrl-C ends the watching, and never the run."""
-    with suppress(KeyboardInterrupt), closing(Bar(run) if sys.stderr.isatty() else Lines(run)) as view:
+    with suppress(KeyboardInterrupt), ExitStack() as stack:
+        view = stack.enter_context(closing(Bar(run) if sys.stderr.isatty() else Lines(run)))
         view._draw()
+        relay = None
+        if run.directory.is_live() and (run.directory.logs / "rank-0.stdout").exists():  # it has worker processes
+            stack.callback((relay := Relay(run.directory, 1)).close)
         while run.directory.is_live():
+            if relay:
+                relay.refresh()
             view.refresh()
             time.sleep(0.1)
     return {"status": run.status, "step": run.step, "error": run.error, "latest": run.latest}

@@ -41,21 +41,25 @@ def show_results(run: RunReader) -> None:
 # %% ../../nbs/lab/04_dashboard.ipynb #1885012f
 class Steering:
     def __init__(self, run: RunReader) -> None:
-        record = run.directory.record()
-        rate = steered_rate(record["steering"], 2**62, record["settings"]["lr"])
-        self.rate = widgets.Text(f"{rate:g}", placeholder="lr", layout={"width": "80px"})
-        actions = {
-            "Set lr": lambda: ask(run.directory, lr=checked_rate(float(self.rate.value), run.settings["lr"])),
-            "Save": lambda: ask(run.directory, save=True),
-            "Preview": lambda: ask(run.directory, preview=True),
-            "Stop": lambda: ask_to_stop(run.directory),
-        }
+        actions: dict[str, Callable[[], object]] = {}
+        self.widgets: list[widgets.Widget] = []
+        if not run.directory.is_launch():  # a user's own loop can only be stopped
+            record = run.directory.record()
+            rate = steered_rate(record["steering"], 2**62, record["settings"]["lr"])
+            self.rate = widgets.Text(f"{rate:g}", placeholder="lr", layout={"width": "80px"})
+            self.widgets.append(self.rate)
+            actions = {
+                "Set lr": lambda: ask(run.directory, lr=checked_rate(float(self.rate.value), run.settings["lr"])),
+                "Save": lambda: ask(run.directory, save=True),
+                "Preview": lambda: ask(run.directory, preview=True),
+            }
+        actions["Stop"] = lambda: ask_to_stop(run.directory)
         self.buttons = {
             name: widgets.Button(description=name, layout={"width": "auto", "flex": "none"}) for name in actions
         }
         for name, action in actions.items():
             self.buttons[name].on_click(partial(self._press, action))
-        self.widgets = [self.rate, *self.buttons.values()]
+        self.widgets += self.buttons.values()
         answer_while_busy(self.widgets)
 
     def _press(self, action: Callable[[], object], button: widgets.Button) -> None:
@@ -72,7 +76,10 @@ class Dashboard:
         self.run, wide = run, {"max_width": "900px"}
         self.header, self.previews, self.curves = widgets.HTML(), widgets.HTML(), widgets.Image(format="png")
         self.curves.layout = {"display": "none", "width": "900px", "max_width": "100%"}
-        self.bar = widgets.IntProgress(max=run.settings["steps"], layout={"flex": "1 1 auto"})
+        steps = run.settings["steps"]
+        self.bar = widgets.IntProgress(
+            max=steps or 1, layout={"flex": "1 1 auto", "display": None if steps else "none"}
+        )
         self.steering = Steering(run)
         self.smoothing = widgets.FloatSlider(0.6, max=1, step=0.05, description="smoothing", readout=False)
         self.scale = widgets.Dropdown(
@@ -136,7 +143,9 @@ class Dashboard:
             self.slider.value = self.slider.max if following else self.slider.value
         self.slider.layout.display = "none" if len(steps) < 2 else None
         with suppress(FileNotFoundError, ValueError):  # a resume may be clearing them
-            if self._is_new("previews", step := steps[self.slider.value]):
+            step = steps[self.slider.value]
+            names = [preview.name for preview in self.run.previews(step)]  # a step's previews may come one by one
+            if self._is_new("previews", step, names):
                 self.previews.value = (
                     f'<div style="opacity:.7">step {step}</div>{previews_html(self.run.previews(step))}'
                 )

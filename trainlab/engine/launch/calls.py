@@ -59,7 +59,8 @@ def _raise_failure(directory: RunDirectory, answers: Sequence[IO[bytes]]) -> Non
 def _call_on_workers(function: Callable[[Group], Any], processes: int) -> Any:
     with ExitStack() as stack:
         answers = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(processes)]
-        packed = stack.enter_context(pack(_Call(function, [file.fileno() for file in answers]), "use processes=1"))
+        remedy = "Create it on first use instead of holding it, or use processes=1."
+        packed = stack.enter_context(pack(_Call(function, [file.fileno() for file in answers]), remedy))
         directory = RunDirectory(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
         stack.callback((lock := directory.lock()).release)
         write_json(directory.record_file, {"format": FORMAT, "recipe": None, "status": "running"}, durable=False)

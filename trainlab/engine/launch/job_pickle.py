@@ -14,7 +14,7 @@ import mmap
 import pickle
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib.machinery import PathFinder
@@ -98,8 +98,13 @@ def _sent_class(key: int) -> type:
     return _sent[key]
 
 
+class _Refused(TypeError):
+    """The message says why something must not travel, and what to do instead."""
+
+
 class _Pickler(cloudpickle.Pickler):
     latest: Any = None  # after a failure, the thing that caused it
+    refused: Mapping[type, str] = {}  # types that must not travel, and why
 
     def __init__(self, file: IO[bytes], buffer_callback: Callable[[pickle.PickleBuffer], bool] | None = None) -> None:
         super().__init__(file, protocol=5, buffer_callback=buffer_callback)
@@ -107,6 +112,8 @@ class _Pickler(cloudpickle.Pickler):
 
     def reducer_override(self, thing: Any) -> Any:
         self.latest = thing
+        if self.refused and issubclass(type(thing), tuple(self.refused)):
+            raise _Refused(next(why for kind, why in self.refused.items() if isinstance(thing, kind)))
         if _is_plain(thing):
             return _tensor, (thing.untyped_storage(), thing.dtype, thing.storage_offset(), thing.shape, thing.stride())
         if isinstance(thing, torch.UntypedStorage) and thing.device.type == "cpu":
@@ -133,8 +140,12 @@ def _name_of(wanted: Any, job: Any) -> str | None:
     return next((name for name, thing in reachable(vars(job), most=1_000_000) if thing is wanted), None)
 
 # %% ../../../nbs/engine/launch/00_job_pickle.ipynb #d8afc8b4
-def pack(job: Any, otherwise: str = "train with processes=1 and wait=True") -> IO[bytes]:
-    """A file that holds `job`, which may be any object with attributes. `otherwise` is a way to do without one."""
+def pack(
+    job: Any,
+    remedy: str = "Create it on first use instead of holding it, or train with processes=1 and wait=True.",
+    refused: Mapping[type, str] | None = None,
+) -> IO[bytes]:
+    """A file that holds `job`, which may be any object with attributes. `remedy` ends the message if it cannot."""
     mapped: list[memoryview] = []
 
     def keep_in_the_pickle(buffer: pickle.PickleBuffer) -> bool:
@@ -144,6 +155,7 @@ def pack(job: Any, otherwise: str = "train with processes=1 and wait=True") -> I
         return False
 
     pickler = _Pickler(pickled := io.BytesIO(), keep_in_the_pickle)
+    pickler.refused = refused or {}
     with ExitStack() as registered:
         for module in _loaded_by_path():
             cloudpickle.register_pickle_by_value(module)
@@ -151,10 +163,9 @@ def pack(job: Any, otherwise: str = "train with processes=1 and wait=True") -> I
         try:
             pickler.dump(job)
         except Exception as error:
-            raise ValueError(
-                f"{_name_of(pickler.latest, job) or 'Part of the code or the data'} ({pickler.latest!r:.100}) cannot "
-                f"be sent to worker processes: {error}. Create it on first use instead of holding it, or {otherwise}."
-            ) from error
+            name = _name_of(pickler.latest, job) or "Part of the code or the data"
+            why = f"{error}." if isinstance(error, _Refused) else f"{error}. {remedy}"
+            raise ValueError(f"{name} ({pickler.latest!r:.100}) cannot be sent to worker processes: {why}") from error
         pickler.dump(dict(pickler.classes))
         _sent.update(pickler.classes)
     file, parts = tempfile.TemporaryFile(), [pickled.getbuffer(), *mapped]  # noqa: SIM115

@@ -52,6 +52,7 @@ def spawn(
     *,
     dies_with_caller: bool,
     answers: Sequence[IO[bytes]] = (),
+    own_loop: bool = False,
 ) -> subprocess.Popen[bytes]:
     """Start the supervisor with the packed task, the run's lock, and the files in which the ranks may answer."""
     orders = {
@@ -59,6 +60,7 @@ def spawn(
         "job_file": packed.fileno(),
         "lock": lock.descriptor,
         "processes": processes,
+        "own_loop": own_loop,
         "caller": os.getpid() if dies_with_caller else None,
     }
     code = "from trainlab.engine.launch.supervisor import supervise; supervise()"

@@ -62,7 +62,7 @@ def supervise() -> None:
         import_module("torch._dynamo")  # every optimiser imports it; once here is cheaper than once per rank
         gc.freeze()
         gc.enable()
-        arguments = (directory, orders["job_file"], os.getpid())
+        arguments = (directory, orders["job_file"], os.getpid(), orders["own_loop"])
         if processes == 1:
             work(*arguments, process_ids)
         else:

@@ -8,15 +8,13 @@ __all__ = ['work']
 # %% ../../../nbs/engine/launch/02_worker.ipynb #1e47524a
 import os
 import signal
-import sys
 
-import torch
 import torch.distributed as dist
 
-from ..base.processes import Group
+from ..base.processes import Group, prepare_for_own_loop
 from ..base.signals import when_orphaned
 from .job_pickle import unpack
-from .output import capture_output
+from .output import capture_output, flush_output
 from .watchdog import watching_for_hangs
 from ..store.directory import RunDirectory, report_failure
 from ..store.requests import ask_to_stop
@@ -31,7 +29,7 @@ def _train(job: Job, directory: RunDirectory) -> None:
         train(job, group, heartbeat)
 
 
-def work(directory: RunDirectory, job_file: int, supervisor: int, process_ids: memoryview) -> None:
+def work(directory: RunDirectory, job_file: int, supervisor: int, own_loop: bool, process_ids: memoryview) -> None:
     """Do the task as one rank. `process_ids` holds each rank's process id until it has ended well."""
     rank, forked = int(os.environ.get("RANK", 0)), os.getpid() != supervisor
     process_ids[rank] = os.getpid()
@@ -41,8 +39,11 @@ def work(directory: RunDirectory, job_file: int, supervisor: int, process_ids: m
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
     capture_output(directory, rank)
     try:
-        if forked and torch.cuda.is_available():
-            torch.cuda.set_device(rank)
+        # The group comes first, since unpacking imports the user's modules, which may ask for a device.
+        if own_loop:
+            prepare_for_own_loop()
+        else:
+            Group.join()
         task = unpack(job_file)
         if isinstance(task, Job):
             _train(task, directory)
@@ -50,9 +51,9 @@ def work(directory: RunDirectory, job_file: int, supervisor: int, process_ids: m
             task(directory)
         if dist.is_initialized():
             dist.destroy_process_group()
-        sys.stdout.flush()
+        flush_output()
     except BaseException:
-        sys.stdout.flush()
+        flush_output()
         report_failure(directory, rank)
         if forked:
             os._exit(1)

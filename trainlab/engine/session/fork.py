@@ -18,7 +18,7 @@ from ..contract.settings import Settings, settings_at
 from .arguments import Setup, checked_job, with_changes
 from .rebuild import builtin_of, rebuild
 from ..store.checkpoints import Checkpoints
-from ..store.directory import RunDirectory, put_back, set_aside, step_folders
+from ..store.directory import RunDirectory, put_back, refuse_fit_over_launch, set_aside, step_folders
 from ..store.history import append_start, row_line
 from ..store.reader import RunReader
 from ..store.requests import with_rate
@@ -84,6 +84,7 @@ def prepare_fork(
         raise ValueError(f"{name} is not a setting of this run. {nearest(name, sorted(arguments | own))}")
     if (child := RunDirectory(out)).path.resolve() == parent.path.resolve():
         raise ValueError(f"out={child.path} is the parent itself. Give the fork a folder of its own.")
+    refuse_fit_over_launch(child, changes.get("overwrite", False))
     begun = None if changes.get("overwrite") else _begun_at(child, parent, which)
     step = begun or parent.find(which)
     if not begun:

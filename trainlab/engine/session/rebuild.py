@@ -32,6 +32,7 @@ def rebuild(
 
     `known` is what this process remembers of the run, if anything. `config` changes a built-in recipe.
     """
+    run.directory.require_recipe("rebuild its training")
     record, known = run.directory.record(), None if config else known
     if known is None and (recipe is None or train is None):
         if (builtin := builtin_of(run)) is None or record["data"] is None:

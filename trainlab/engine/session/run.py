@@ -66,6 +66,7 @@ class Run(RunReader):
 
     def set(self, *, lr: float, wait: bool = True) -> Self:
         """Give a live run a new learning rate, which its schedule still multiplies. It holds on a resume too."""
+        self.directory.require_recipe("set its rate")
         return self._ask(wait, lr=checked_rate(lr, self.settings["lr"]))
 
     def save(self, wait: bool = True) -> Self:
@@ -135,7 +136,9 @@ class Run(RunReader):
 
 def start_run(setup: Setup) -> Run:
     """Train as `fit` does, with all its arguments in `setup.settings`."""
-    path, on_end = start(setup)
+    path, workers = start(setup)
     run = Run(path)
-    run._on_end, run._setup = on_end, setup
+    run._setup = setup
+    if workers:
+        run._on_end, run._while_waiting = workers.collect, workers.relay.refresh
     return run

@@ -9,6 +9,7 @@ __all__ = ['RunRecords', 'RunReader', 'settings_of']
 import os
 import time
 import warnings
+from collections.abc import Callable
 from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -23,6 +24,7 @@ from .directory import RunDirectory, RunFailed, explain_failure, is_replacing, s
 from .export import with_weights, write_export
 from .history import Columns, HistoryReader
 from .posthoc import rebuild_average
+from .weights import load_state
 
 # %% ../../../nbs/engine/store/10_reader.ipynb #63941156
 if TYPE_CHECKING:
@@ -31,6 +33,9 @@ if TYPE_CHECKING:
 # %% ../../../nbs/engine/store/10_reader.ipynb #3054cd5a
 class RunRecords:
     """A run's status, settings, history and previews."""
+
+    _returned: Callable[[], tuple[Any, ...]] | None = None  # if this process launched the run: its value, or nothing
+    _while_waiting: Callable[[], None] | None = None  # if this process left the run training: shows what it prints
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.directory = RunDirectory(path)
@@ -63,13 +68,35 @@ class RunRecords:
         if self.status != "failed":
             return None
         recorded = self.directory.record().get("error") or explain_failure(self.directory)
-        kept = " The run that it was to overwrite comes back at the next call of fit." * is_replacing(self.directory)
+        call = "launch" if self.directory.is_launch() else "fit"
+        kept = f" The run that it was to overwrite comes back at the next call of {call}."
+        kept = kept if is_replacing(self.directory) else ""
         return printable(recorded or "Its processes were killed, or its machine went down.") + kept
 
     @property
     def reason(self) -> str | None:
         """Why the run ended before its last step: what a callback gave to `training.stop`, or its time limit."""
         return self.directory.record().get("reason") if self.status in ("finished", "stopped") else None
+
+    @property
+    def result(self) -> Any:
+        """What the function that `tl.launch` ran returned on rank 0."""
+        if not (record := self.directory.record()).get("launch"):
+            raise ValueError(f"{self.path} is a run of fit, which has weights and no result. Use run.load().")
+        if (status := self.status) in ("running", "failed"):
+            advice = "run.wait() waits for it" if status == "running" else "run.error says why"
+            raise ValueError(f"{self.path} has no result: its status is {status!r}, and {advice}.")
+        if self._returned and (returned := self._returned()):
+            return returned[0]
+        record = self.directory.record()  # which is final only now that the run is known to have ended
+        if why := record.get("result_not_sent"):
+            raise ValueError(printable(f"The result of {self.path} could not be pickled ({why}), so it is lost."))
+        if why := record.get("result_not_saved"):
+            raise ValueError(
+                f"Only the Run that tl.launch returned has the result of {self.path}: {printable(why)} "
+                "A run's folder keeps tensors, numbers and text, and lists, tuples and dicts of them."
+            )
+        return load_state(self.directory.result_file)["result"] if self.directory.result_file.exists() else None
 
     @property
     def warnings(self) -> list[str]:
@@ -107,7 +134,7 @@ class RunRecords:
     @property
     def checkpoints(self) -> list[int]:
         """The steps that `load` can give."""
-        return self._checkpoints.steps()
+        return [] if self.directory.is_launch() else self._checkpoints.steps()
 
     @property
     def parent(self) -> dict[str, Any] | None:
@@ -151,7 +178,8 @@ class RunRecords:
         return read_previews(folders[max(folders) if step is None else step]) if folders else []
 
     def __repr__(self) -> str:
-        return printable(f"<Run {self.path}: {self.status} at step {self.step} of {self.settings['steps']}>")
+        total = f" of {steps}" if (steps := self.settings["steps"]) else ""
+        return printable(f"<Run {self.path}: {self.status} at step {self.step}{total}>")
 
 # %% ../../../nbs/engine/store/10_reader.ipynb #02da8382
 class RunReader(RunRecords):
@@ -159,6 +187,7 @@ class RunReader(RunRecords):
 
     def find(self, which: str | int) -> int:
         """The step of the checkpoint that "last", "best" or a step stands for."""
+        self.directory.require_recipe("load, export or fork its weights")
         return self._checkpoints.find(int(which) if str(which).isdecimal() else which, self.settings["monitor"])
 
     def weights(
@@ -221,6 +250,7 @@ class RunReader(RunRecords):
         if error := self.error:
             saved = self.checkpoints
             hint = f"The same call resumes from step {saved[-1]}." if saved else "It had saved no checkpoint yet."
+            hint = "To start it again, pass overwrite=True." if self.directory.is_launch() else hint
             raise RunFailed(f"{self.path} failed after step {self.step}. {hint}\n\n{error}")
         return self
 
@@ -229,6 +259,8 @@ class RunReader(RunRecords):
         while self.directory.is_live():
             if timeout is not None and time.monotonic() - began > timeout:
                 raise TimeoutError(f"{self.path} is still training, at step {self.step}, after {timeout} s.")
+            if self._while_waiting:
+                self._while_waiting()
             time.sleep(0.05)
 
 
@@ -236,6 +268,9 @@ def settings_of(run: RunReader) -> dict[str, Any]:
     """The recipe's name, the data, the arguments of `fit`, and the config with `config.` before each name."""
     record = run.directory.record()
     config = {f"config.{name}": value for name, value in (record["recipe"]["config"] or {}).items()}
+    if record.get("launch"):
+        arguments = {f"args.{name}": value for name, value in record["recipe"]["config"].items()}
+        return {"function": record["recipe"]["class"], **record["settings"], **arguments}
     rates = [[entry["step"], entry["lr"]] for entry in record["steering"]]
     steered = {"steered lr": rates} if rates else {}
     return {"recipe": record["recipe"]["class"], "data": record["data"], **record["settings"], **steered, **config}

@@ -26,6 +26,7 @@ _unwritten_stops: set[Path] = set()  # runs of this process whose stop file did 
 
 def ask(directory: RunDirectory, **request: Any) -> Path:
     """Leave a request for a live run, and return its file."""
+    directory.require_recipe("have it save, preview, profile or change its rate")
     if not directory.is_live():
         raise ValueError(f"{directory.path} is not training. Resume it first, or use fork to change it.")
     directory.requests.mkdir(exist_ok=True)
