@@ -69,10 +69,14 @@ class _RelayingView:
 
     def __init__(self, directory: RunDirectory) -> None:
         self._directory, self._heard = directory, len(directory.warnings())
+        self._run_id = directory.run_id()
         self._view = views().watch(RunReader(directory.path))
 
     def _relay(self) -> None:
-        for text in self._directory.warnings()[self._heard :]:
+        new = self._directory.warnings()[self._heard :]
+        if new and self._directory.run_id() != self._run_id:  # a failed overwrite has put the old run back
+            return
+        for text in new:
             self._heard += 1
             warnings.warn(text, stacklevel=1)
 
