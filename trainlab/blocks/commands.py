@@ -4,11 +4,12 @@
 
 # %% auto #0
 __all__ = ['Split', 'Problem', 'Items', 'seeded', 'with_given', 'OpenedRun', 'require_split', 'describe_splits',
-           'prepared_report', 'output_folder', 'as_prepared', 'evenly', 'unused_name', 'describe_problems', 'tolerate']
+           'prepared_report', 'output_folder', 'as_prepared', 'evenly', 'unused_name', 'unused_names',
+           'describe_problems', 'tolerate']
 
 # %% ../../nbs/blocks/05_commands.ipynb #c6569f96
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from itertools import chain, count
 from pathlib import Path
@@ -19,8 +20,9 @@ import numpy as np
 from .files import Location, absolute
 from ..engine.base.config import C, printable, say, whole_number
 from ..engine.base.files import read_json
-from ..engine.base.processes import default_device
+from ..engine.base.processes import Group, default_device
 from ..engine.base.seeds import borrowed_generators, seed_all
+from ..engine.launch.batches import Result, with_model_on_ranks
 from ..engine.session.run import Run
 
 # %% ../../nbs/blocks/05_commands.ipynb #74b5c2f8
@@ -66,6 +68,16 @@ class OpenedRun:
                 f"The training data in {self.source} has changed since {self.run.path} was trained, so its other "
                 "splits may no longer be unseen. Name it with --data to go ahead regardless."
             )
+
+    def on_ranks(self, function: Callable[[Group], Result], processes: int, seed: int, purpose: str) -> Result:
+        """Rank 0's value of `function(group)`. On every rank the recipe is on its device, and the seed is the same."""
+        recipe, seed = self.recipe, whole_number("seed", seed, 0)
+
+        def with_seed(group: Group) -> Result:
+            with seeded(seed, purpose):
+                return function(group)
+
+        return with_model_on_ranks(recipe, with_seed, whole_number("processes", processes, 1))
 
     def report(self, scores: dict[str, Any], data: str, split: str, examples: int, **more: Any) -> dict[str, Any]:
         """The result of `evaluate`: the scores, and what they were measured on."""
@@ -115,6 +127,12 @@ def unused_name(name: str, used: set[str]) -> str:
     choices = chain([name], (f"{name}-{n}" for n in count(2)))
     used.add((name := next(choice for choice in choices if choice.lower() not in used)).lower())
     return name
+
+
+def unused_names(names: Iterable[str]) -> list[str]:
+    """All the outputs' names at once, so that ranks which write side by side never choose the same one."""
+    used = set[str]()
+    return [unused_name(name, used) for name in names]
 
 # %% ../../nbs/blocks/05_commands.ipynb #c5e4e451
 def describe_problems(problems: Sequence[Mapping[str, str]], source: str, recipe: str | None = None) -> str:

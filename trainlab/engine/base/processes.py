@@ -93,6 +93,13 @@ class Group:
             dist.all_gather_object(values, value, self._process_group(on_cpu=True))
         return values
 
+    def gather_on_first(self, value: Any) -> list[Any]:
+        """Every rank's value, in rank order, on rank 0. The other ranks get an empty list."""
+        values = [value] * self.size if self.rank == 0 else None
+        if self.size > 1:
+            dist.gather_object(value, values, 0, self._process_group(on_cpu=True))
+        return values or []
+
     def union(self, values: dict[Any, Any]) -> dict[Any, Any]:
         """Every rank's entries, on every rank; the lowest rank's win. It is cheap when nobody has any."""
         if self.size == 1 or not self.sum(len(values))[0]:

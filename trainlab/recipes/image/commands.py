@@ -8,6 +8,7 @@ __all__ = ['check', 'prepare', 'experiment', 'evaluate', 'sample']
 # %% ../../../nbs/recipes/image/13_commands.ipynb #2509bbeb
 import json
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ from trainlab.blocks.commands import (
     require_split,
     seeded,
     tolerate,
-    unused_name,
+    unused_names,
     with_given,
 )
 from ...blocks.files import Location, absolute, existing, files_below
@@ -33,9 +34,11 @@ from ...blocks.prepared import write_prepared
 from ...blocks.vision import first_available
 from ...engine.base.config import say, whole_number
 from ...engine.base.presets import Preset
+from ...engine.base.processes import Group
 from ...engine.contract.previews import Image, to_pixels
 from ...engine.data.order import Mix
 from ...engine.data.tar_shards import ShardWriter
+from ...engine.launch.batches import map_batches
 from ...engine.session.experiment import Experiment
 from ...engine.session.run import Run
 from .autoencoders import FITTED
@@ -45,7 +48,7 @@ from .frozen import Frozen, inner_size, saved_autoencoder
 from .metrics import read_reference
 from .pairs import Damaged, Listing, kind_of, list_pairs, read_pair
 from .recipe import FlowInOne
-from .scoring import rows_at_once, score
+from .scoring import feature_model, rows_at_once, score
 
 # %% ../../../nbs/recipes/image/13_commands.ipynb #6e0bf05d
 def _sizes(listing: Listing) -> dict[str, dict[str, int]]:
@@ -206,6 +209,7 @@ def evaluate(
     guidance: float | None = None,
     sample_steps: int | None = None,
     seed: int = 0,
+    processes: int = 1,
 ) -> dict[str, Any]:
     """Score a run on held-out pairs, beside trivial baselines.
 
@@ -217,11 +221,15 @@ def evaluate(
     which: the checkpoint: last, best or a step
     ema: use the average with this decay rate instead of the raw weights
     guidance: by default the run's, as is sample_steps
+    processes: how many share the work, each with its own GPU; the scores do not depend on it
     """
     statistics = None if reference is None else read_reference(reference)
     opened = OpenedRun(run, data, which, ema, guidance=guidance, sample_steps=sample_steps)
     name, examples = _examples(opened, split, limit)
-    scores = score(opened.recipe, examples, judge, statistics, seed)
+    if whole_number("processes", processes, 1) > 1:
+        feature_model(opened.recipe, judge, statistics)  # downloaded once, or refused, before each rank loads its own
+    scoring = partial(score, opened.recipe, examples, judge, statistics, seed)
+    scores = opened.on_ranks(scoring, processes, seed, "evaluate")
     scored = scores.pop("pairs")
     return opened.report(scores, name, split, scored, damaged=len(examples) - scored, guidance=opened.config.guidance)
 
@@ -245,6 +253,14 @@ def _inputs_at(data: Location) -> list[tuple[str, Path, bool]]:
     return [(name, file, kind_of(file.relative_to(above)) == "edit") for name, file in zip(names, files, strict=True)]
 
 
+def _save(result: torch.Tensor, shape: tuple[int, int], config: Config, file: Path) -> None:
+    """Without the padding that made an input of this `shape` square."""
+    picture = PIL.Image.fromarray(to_pixels(result))
+    if config.framing == "pad":
+        picture = PIL.ImageOps.fit(picture, inner_size(shape, config.image_size), PIL.Image.Resampling.NEAREST)
+    picture.save(file)
+
+# %% ../../../nbs/recipes/image/13_commands.ipynb #d1afea21
 def sample(
     run: Run,
     out: Location,
@@ -258,6 +274,7 @@ def sample(
     guidance: float | None = None,
     sample_steps: int | None = None,
     seed: int = 0,
+    processes: int = 1,
 ) -> dict[str, Any]:
     """Write the picture that each input asks for.
 
@@ -266,29 +283,31 @@ def sample(
     split: without data, which pairs
     limit: without data, how many
     edit: whether the inputs are edits; by default yes, unless named t2i_* or in a folder text2image
+    processes: how many share the work, each with its own GPU; the files do not depend on it
     """
     recipe = (opened := OpenedRun(run, data, which, ema, guidance=guidance, sample_steps=sample_steps)).recipe
-    config, size, used, shown = recipe.config, rows_at_once(recipe), set[str](), list[torch.Tensor]()
     inputs: Any = _inputs_at(data) if data else _examples(opened, split, limit)[1]
-    folder = output_folder(out)
-    with seeded(seed, "sample"):
-        for start in tqdm(range(0, len(inputs), size), "Sampling", leave=False, delay=1, disable=None):
-            chunk = [inputs[n] for n in range(start, min(start + size, len(inputs)))]
-            names, shapes = [f"{split}-{start + n}" for n in range(len(chunk))], [(1, 1)] * len(chunk)
-            if data:
-                pictures = [read_picture(file) for _, file, _ in chunk]
-                names, shapes = [name for name, *_ in chunk], [picture.size for picture in pictures]
-            batch = recipe.batch_of(pictures, [edit for *_, edit in chunk]) if data else recipe.collate(chunk)
-            batch = batch if edit is None else {**batch, "uses_source": torch.full((len(chunk),), edit)}
-            for name, shape, given, result in zip(
-                names, shapes, batch["input"], recipe.generate(batch).cpu(), strict=True
-            ):
-                picture = PIL.Image.fromarray(to_pixels(result))
-                if config.framing == "pad":
-                    picture = PIL.ImageOps.fit(
-                        picture, inner_size(shape, config.image_size), PIL.Image.Resampling.NEAREST
-                    )
-                picture.save(folder / f"{unused_name(name, used)}.generated.png")
-                shown += [given / 255, result] if len(shown) < 64 else []
-    Image(torch.stack(shown)).save(overview := folder / f"{unused_name('overview', used)}.generated.png")
+    names = [name for name, *_ in inputs] if data else [f"{split}-{n}" for n in range(len(inputs))]
+    folder, size = output_folder(out), rows_at_once(recipe)
+    *files, overview = (folder / f"{name}.generated.png" for name in unused_names([*names, "overview"]))
+
+    def write(start: int) -> list[torch.Tensor]:
+        chunk = [inputs[n] for n in range(start, min(start + size, len(inputs)))]
+        if data:
+            pictures = [read_picture(file) for _, file, _ in chunk]
+            batch, shapes = recipe.batch_of(pictures, [edit for *_, edit in chunk]), [one.size for one in pictures]
+        else:
+            batch, shapes = recipe.collate(chunk), [(1, 1)] * len(chunk)
+        batch = batch if edit is None else {**batch, "uses_source": torch.full((len(chunk),), edit)}
+        results = recipe.generate(batch).cpu()
+        for n, result in enumerate(results):
+            _save(result, shapes[n], recipe.config, files[start + n])
+        return [torch.stack([batch["input"][n] / 255, results[n]]) for n in range(min(len(chunk), 32 - start))]
+
+    def write_all(group: Group) -> None:
+        batches = map_batches(write, range(0, len(inputs), size), group, "Sampling")
+        if shown := [pair for pairs in batches for pair in pairs]:
+            Image(torch.cat(shown)).save(overview)
+
+    opened.on_ranks(write_all, processes, seed, "sample")
     return {"examples": len(inputs), "out": str(folder), "overview": str(overview)}

@@ -6,27 +6,31 @@
 __all__ = ['rows_at_once', 'feature_model', 'score']
 
 # %% ../../../nbs/recipes/image/12_scoring.ipynb #3672721c
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from tqdm import tqdm
 
 from ...blocks.commands import seeded
 from ...blocks.vision import vision_model
+from ...engine.base.processes import Group
 from ...engine.data.loading import to_device
 from ...engine.data.order import Examples
+from ...engine.launch.batches import map_batches
+from ...engine.train.validation import WeightedMeans
 from trainlab.recipes.image.metrics import (
     Gaussian,
+    RunningGaussian,
     digit_accuracy,
     edit_accuracy,
     frechet,
-    gaussian,
     inception,
     possible_edits,
     psnr,
+    require_same_features,
 )
 from .recipe import Batch, FlowInOne
 from .tasks import DIGITS
@@ -36,15 +40,7 @@ def rows_at_once(recipe: FlowInOne) -> int:
     return max(4, min(128, 2**20 // recipe.config.image_size**2))
 
 
-def _batches(recipe: FlowInOne, examples: Examples) -> Iterator[Batch]:
-    size = rows_at_once(recipe)
-    for start in tqdm(range(0, len(examples), size), "Sampling", leave=False, delay=1, disable=None):
-        items = [examples[n] for n in range(start, min(start + size, len(examples)))]
-        if items := [item for item in items if not item["skipped"]]:
-            yield recipe.encoded(to_device(recipe.collate(items), recipe.feature_mean.device))
-
-
-def feature_model(recipe: FlowInOne, name: str | None) -> tuple[Callable[[Tensor], Tensor], str]:
+def _feature_model(recipe: FlowInOne, name: str | None) -> tuple[Callable[[Tensor], Tensor], str]:
     """A function from pictures to one vector each, and its name."""
     c = recipe.config
     if name is None:
@@ -59,60 +55,114 @@ def feature_model(recipe: FlowInOne, name: str | None) -> tuple[Callable[[Tensor
         dim=1
     ), f"{name}, 224 px"
 
+
+@torch.no_grad()
+def feature_model(
+    recipe: FlowInOne, name: str | None, reference: Gaussian | None = None
+) -> tuple[Callable[[Tensor], Tensor], str]:
+    """The same, tried on a blank picture so that a `reference` that does not fit is refused before any sampling."""
+    describe, title = _feature_model(recipe, name)
+    if reference is not None:
+        side = recipe.config.image_size
+        require_same_features(len(reference[0]), describe(recipe.feature_mean.new_zeros(1, 3, side, side)).shape[1])
+    return describe, title
+
 # %% ../../../nbs/recipes/image/12_scoring.ipynb #92de0917
+def _measure(
+    recipe: FlowInOne, batch: Batch, describe: Callable[[Tensor], Tensor], seed: int, number: int
+) -> dict[str, Tensor]:
+    """The features and errors of each answer to batch `number`; of an embedded task, the pictures too."""
+    pictures = {"copy": batch["input"] / 255, "target": batch["target"] / 255}
+    shuffled = {**batch, "source": batch["source"].roll(len(batch["source"]) // 2, dims=0)}
+    for name, given in (("result", batch), ("shuffled_source", shuffled)):
+        with seeded(seed, f"batch {number}"):
+            pictures[name] = recipe.generate(given)
+    pictures["autoencoder"] = recipe.frozen.autoencoder.decode(batch["latent"][:, 0]).clamp(0, 1)
+    found = {f"{name} features": describe(shown) for name, shown in pictures.items() if name != "shuffled_source"}
+    for name, shown in pictures.items():
+        found[f"{name} error"] = (shown - pictures["target"]).square().mean(dim=(1, 2, 3))[batch["uses_source"].bool()]
+    found["word"] = batch["word"].long()[batch["word"] >= 0]
+    found |= {name: pictures[name][batch["word"] >= 0] for name in ("copy", "target", "result")}
+    return {name: value.cpu() for name, value in found.items()}
+
+
+def _decibels(mean_square: float) -> float:
+    return psnr(torch.tensor(max(0.0, mean_square)).sqrt(), torch.zeros(()))
+
+# %% ../../../nbs/recipes/image/12_scoring.ipynb #7693febf
+class _TaskScores:
+    def __init__(self) -> None:
+        self.digits, self.edits = defaultdict[str, list[Tensor]](list), WeightedMeans()
+        self.sums, self.counts = defaultdict[int, Any](float), defaultdict[int, int](int)  # of the targets, by colour
+
+    def add(self, found: Mapping[str, Tensor]) -> None:
+        words, digit = found["word"], found["word"] < len(DIGITS)
+        if digit.any():
+            self.digits["word"].append(words[digit])
+            for name in ("result", "target"):
+                self.digits[name].append(F.adaptive_avg_pool2d(found[name][digit].mean(dim=1, keepdim=True), 8))
+        if not digit.all():
+            targets, colours = found["target"][~digit], words[~digit] - len(DIGITS)
+            means: dict[str, Any] = {
+                name: edit_accuracy(found[name][~digit], targets, colours) for name in ("result", "copy")
+            }
+            means["mean of edits"] = (possible_edits(targets, colours).mean(dim=1) - targets).square().mean()
+            self.edits.add(means | {"square": targets.double().square().mean()}, len(targets))
+            for colour, target in zip(colours.tolist(), targets.double(), strict=True):
+                self.sums[colour] += target
+                self.counts[colour] += 1
+
+    def report(self) -> tuple[dict[str, float], dict[str, float]]:
+        """The scores and their baselines."""
+        scores, baseline = dict[str, float](), dict[str, float]()
+        if self.digits:
+            words, results, targets = (torch.cat(self.digits[name]) for name in ("word", "result", "target"))
+            scores["digit_accuracy"] = digit_accuracy(results, words)
+            baseline |= {"digit_chance": 1 / len(DIGITS), "digit_real": digit_accuracy(targets, words)}
+        if means := self.edits.over_ranks(Group(torch.device("cpu"))):
+            explained = sum(float(self.sums[colour].square().mean()) / n for colour, n in self.counts.items())
+            scores["edit_accuracy"], baseline["edit_copy"] = means["result"], means["copy"]
+            baseline["psnr_mean_of_edits"] = _decibels(means["mean of edits"])
+            baseline["psnr_mean_per_word"] = _decibels(means["square"] - explained / sum(self.counts.values()))
+        return scores, baseline
+
+# %% ../../../nbs/recipes/image/12_scoring.ipynb #5cbf9871
 @torch.no_grad()
 def score(
-    recipe: FlowInOne, examples: Examples, features: str | None, reference: Gaussian | None, seed: int
+    recipe: FlowInOne,
+    examples: Examples,
+    features: str | None,
+    reference: Gaussian | None,
+    seed: int,
+    group: Group | None = None,
 ) -> dict[str, Any]:
-    describe, feature_name = feature_model(recipe, features)
-    columns: dict[str, list[Tensor]] = {}
-    for n, batch in enumerate(_batches(recipe, examples)):
-        pictures = {"copy": batch["input"] / 255, "target": batch["target"] / 255}
-        shuffled = {**batch, "source": batch["source"].roll(len(batch["source"]) // 2, dims=0)}
-        for name, given in (("result", batch), ("shuffled_source", shuffled)):
-            with seeded(seed, f"batch {n}"):
-                pictures[name] = recipe.generate(given)
-        pictures["autoencoder"] = recipe.frozen.autoencoder.decode(batch["latent"][:, 0]).clamp(0, 1)
-        found = {f"{name} features": describe(shown) for name, shown in pictures.items() if name != "shuffled_source"}
-        found |= {
-            f"{name} error": (shown - pictures["target"]).square().mean(dim=(1, 2, 3))
-            for name, shown in pictures.items()
-        }
-        found |= {"edit": batch["uses_source"].bool(), "word": batch["word"].long()[batch["word"] >= 0]}
-        found |= {name: pictures[name][batch["word"] >= 0] for name in ("copy", "target", "result")}
-        for name, value in found.items():
-            columns.setdefault(name, []).append(value.cpu())
-    table = {name: torch.cat(values) for name, values in columns.items()}
+    """The scores, on rank 0 of `group`. Every rank must call this."""
+    (describe, feature_name), size = feature_model(recipe, features, reference), rows_at_once(recipe)
 
-    truth = reference or gaussian(table["target features"])
-    scores = {"frechet": frechet(gaussian(table["result features"]), truth)}
-    baseline = {
-        f"frechet_{name}": frechet(gaussian(table[f"{name} features"]), truth) for name in ("copy", "autoencoder")
-    }
-    if table["edit"].any():
-        names = ("result", "copy", "autoencoder", "shuffled_source")
-        baseline |= {
-            f"psnr_{name}": psnr(table[f"{name} error"][table["edit"]].sqrt(), torch.zeros(())) for name in names
-        }
-        scores["psnr"] = baseline.pop("psnr_result")
-    _score_tasks(table, scores, baseline)
-    return scores | {"baseline": baseline, "features": feature_name, "pairs": len(table["edit"])}
+    def measure(start: int) -> dict[str, Tensor]:
+        items = [examples[n] for n in range(start, min(start + size, len(examples)))]
+        if not (items := [item for item in items if not item["skipped"]]):
+            return {}
+        batch = recipe.encoded(to_device(recipe.collate(items), recipe.feature_mean.device))
+        return _measure(recipe, batch, describe, seed, start // size)
 
+    gaussians = {name: RunningGaussian() for name in ("result", "target", "copy", "autoencoder")}
+    errors, tasks, edited = WeightedMeans(), _TaskScores(), ("result", "copy", "autoencoder", "shuffled_source")
+    for found in filter(None, map_batches(measure, range(0, len(examples), size), group, "Sampling")):
+        for name, running in gaussians.items():
+            running.add(found[f"{name} features"])
+        errors.add({name: found[f"{name} error"].mean() for name in edited}, len(found["result error"]))
+        tasks.add(found)
+    if group and group.rank:
+        return {}
+    if not (pairs := gaussians["target"].count):
+        raise ValueError("All the pairs to score are damaged. `trainlab check image` lists them.")
 
-def _score_tasks(table: dict[str, Tensor], scores: dict[str, float], baseline: dict[str, float]) -> None:
-    """The mean target per word is the held-out targets' own, which can only flatter that baseline."""
-    words, digit = table["word"], table["word"] < len(DIGITS)
-    if digit.any():
-        scores["digit_accuracy"] = digit_accuracy(table["result"][digit], words[digit])
-        baseline |= {
-            "digit_chance": 1 / len(DIGITS),
-            "digit_real": digit_accuracy(table["target"][digit], words[digit]),
-        }
-    if not digit.all():
-        targets, colours = table["target"][~digit], words[~digit] - len(DIGITS)
-        scores["edit_accuracy"] = edit_accuracy(table["result"][~digit], targets, colours)
-        baseline["edit_copy"] = edit_accuracy(table["copy"][~digit], targets, colours)
-        baseline["psnr_mean_of_edits"] = psnr(possible_edits(targets, colours).mean(dim=1), targets)
-        baseline["psnr_mean_per_word"] = psnr(
-            torch.stack([targets[colours == c].mean(dim=0) for c in colours]), targets
-        )
+    truth = reference or gaussians["target"].result()
+    scores = {"frechet": frechet(gaussians["result"].result(), truth)}
+    baseline = {f"frechet_{name}": frechet(gaussians[name].result(), truth) for name in ("copy", "autoencoder")}
+    if squares := errors.over_ranks(Group(torch.device("cpu"))):
+        scores["psnr"] = _decibels(squares.pop("result"))
+        baseline |= {f"psnr_{name}": _decibels(value) for name, value in squares.items()}
+    more, plain = tasks.report()
+    return scores | more | {"baseline": baseline | plain, "features": feature_name, "pairs": pairs}

@@ -14,17 +14,19 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ...blocks.commands import OpenedRun, Split, output_folder, require_split, seeded
+from ...blocks.commands import OpenedRun, Split, output_folder, require_split
 from ...blocks.files import Location, absolute, existing
 from ...blocks.prepared import is_prepared, read_prepared, write_prepared
 from ...blocks.pretrained import model_source
 from ...engine.base.config import real_number, whole_number
+from ...engine.base.extras import need
 from ...engine.base.presets import Preset
+from ...engine.base.processes import Group
 from ...engine.session.experiment import Experiment, Stages
 from ...engine.session.run import Run
 from . import faces, video
 from .config import Architecture, preset_for
-from .data import ordered_pairs
+from .data import ordered_pairs, support_and_query
 from .driving import driven, driver_at, faces_in
 from .helpers import STORED
 from .identities import gallery_for, stored_identity
@@ -113,6 +115,7 @@ def evaluate(
     which: str = "last",
     ema: float | None = None,
     seed: int = 0,
+    processes: int = 1,
 ) -> dict[str, Any]:
     """Score a run on held-out people, or an adapted one on its person's unused frames, beside simple baselines.
 
@@ -123,6 +126,7 @@ def evaluate(
     inner_lr: the rate for that; by default the run's
     which: the checkpoint: last, best or a step
     ema: use the average with this decay rate instead of the raw weights
+    processes: how many share the work, each with its own GPU; the scores do not depend on it
     """
     opened = OpenedRun(run, data, which, ema, inner_lr=inner_lr)
     recipe, config, collection = opened.recipe, opened.config, _collection_of(opened)
@@ -130,11 +134,20 @@ def evaluate(
     people = [one_of(collection.people, config.person, collection.source)] if personal else collection.split(split)
     gallery = gallery_for(recipe, require_split(people, collection.source, split))
     pairs = query_pairs(gallery, 0) if personal else ordered_pairs(gallery, whole_number("limit", limit, 1))
-    with seeded(seed, "evaluate"):
-        scores = score(recipe, pairs)
+    if adapt_steps := whole_number("adapt_steps", adapt_steps, 0):
+        for person in people:
+            support_and_query(person)  # refuses somebody with too few frames, before any rank starts
+        if config.warp_weight or (config.perceptual_weight and recipe.refines):
+            recipe.helper("perceptual")  # loaded once, or refused
+
+    def scores_on(group: Group) -> tuple[dict[str, Any], np.ndarray | None]:
+        scores = score(recipe, pairs, group)
+        return scores, adaptation_curves(recipe, gallery, [0, adapt_steps], None, group) if adapt_steps else None
+
+    scores, curves = opened.on_ranks(scores_on, processes, seed, "evaluate")
     scores["baseline"] |= {"before": config.l1_before} if personal else {}
-    if whole_number("adapt_steps", adapt_steps, 0):
-        before, after = adaptation_curves(recipe, gallery, [0, adapt_steps]).T
+    if curves is not None:
+        before, after = curves.T
         scores |= {"l1_adapted": float(after.mean()), "people_helped": int((after < before).sum())}
         scores["baseline"]["before_adapting"] = float(before.mean())
     scored = "unused frames" if personal else split
@@ -152,6 +165,7 @@ def sample(
     fps: float | None = None,
     which: str = "last",
     ema: float | None = None,
+    processes: int = 1,
 ) -> dict[str, Any]:
     """Make a portrait move as a driver does, and write generated.mp4.
 
@@ -161,6 +175,7 @@ def sample(
     person: which of several people in the data
     motion: take the driver's landmarks as they are, or only their movement, which keeps the source's face shape
     fps: frames a second; by default the driver's, or 25
+    processes: how many share the work, each with its own GPU; the video does not depend on it
     """
     opened = OpenedRun(run, data, which, ema)
     recipe, config, faceless = opened.recipe, opened.config, list[int]()
@@ -189,10 +204,20 @@ def sample(
     if config.identity == STORED:
         file = companion(absolute(source), "id") if source else one_of(list_people(data)[1], person, str(data)).identity
         identity = stored_identity(file, str(source or data))
+    else:
+        recipe.helper("identity")  # loaded once, or refused, before any rank starts
+    need("av", "portrait")
     folder = output_folder(out)
     rate = rate if fps is None else Fraction(real_number("fps", fps, 0, 1000)).limit_denominator(1001)
-    made = driven(recipe, portrait or waiting[1], identity, poses(), motion == "relative")
-    count = video.write_video(file := folder / "generated.mp4", map(video.marked, made), rate)
+    landmarks, file = [recipe.generator.topology.checked(pose) for pose in poses()], folder / "generated.mp4"
+
+    def write(group: Group) -> int:
+        made = driven(recipe, portrait or waiting[1], identity, landmarks, motion == "relative", group)
+        if group.rank:
+            return len(list(made))  # this rank makes its share, and gets no frames back
+        return video.write_video(file, map(video.marked, made), rate)
+
+    count = opened.on_ranks(write, processes, 0, "sample")
     return {
         "out": str(folder),
         "video": str(file),

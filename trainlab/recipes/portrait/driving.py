@@ -6,10 +6,9 @@
 __all__ = ['T', 'faces_in', 'driver_at', 'driven']
 
 # %% ../../../nbs/recipes/portrait/18_driving.ipynb #9c6ef2ce
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
@@ -19,8 +18,10 @@ import torch
 
 from ...blocks.files import Location, existing, is_synthetic
 from ...blocks.pictures import read_picture
+from ...engine.base.processes import Group
 from ...engine.contract.previews import to_pixels
 from ...engine.data.loading import to_device
+from ...engine.launch.batches import map_batches
 from . import faces, video
 from .data import as_view, pair_of
 from .landmarks import Topology
@@ -68,23 +69,30 @@ def driver_at(
 
 
 def driven(
-    recipe: Portrait, source: Face, identity: torch.Tensor | None, poses: Iterator[np.ndarray], relative: bool
+    recipe: Portrait,
+    source: Face,
+    identity: torch.Tensor | None,
+    poses: Iterable[np.ndarray],
+    relative: bool,
+    group: Group | None = None,
 ) -> Iterator[PIL.Image.Image]:
-    """The source in each pose; or, if `relative`, moved as the poses move from the first."""
+    """The source in each pose; or, if `relative`, moved as the poses move from the first. Rank 0 gets the frames."""
     topology, size, device = recipe.generator.topology, recipe.config.image_size, recipe.projection.mean.device
-    still, first = as_view(source, topology, size), None
+    still, landmarks, rows = as_view(source, topology, size), list(poses), rows_at_once(recipe)
     with torch.no_grad():
         picture = still["picture"][None].to(device) / 255
         features, identity = (
             recipe.generator.source(picture),
             recipe.identify(picture) if identity is None else identity,
         )
-    while chunk := [topology.checked(pose) for pose in islice(poses, rows_at_once(recipe))]:
-        first = chunk[0] if first is None else first
+
+    def frames_from(start: int) -> list[np.ndarray]:
+        chunk, first = map(topology.checked, landmarks[start : start + rows]), topology.checked(landmarks[0])
         moved = [(still["landmarks"].numpy() + pose - first).clip(-0.5, 1.5) if relative else pose for pose in chunk]
         batch = recipe.collate(
             [pair_of(still, as_view((source[0], pose), topology, size), identity[0].cpu()) for pose in moved]
         )
-        yield from (
-            PIL.Image.fromarray(to_pixels(frame)) for frame in recipe.animate(to_device(batch, device), features)
-        )
+        return [to_pixels(frame) for frame in recipe.animate(to_device(batch, device), features)]
+
+    for frames in map_batches(frames_from, range(0, len(landmarks), rows), group, "Animating"):
+        yield from map(PIL.Image.fromarray, frames)

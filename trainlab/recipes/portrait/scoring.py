@@ -6,16 +6,17 @@
 __all__ = ['rows_at_once', 'l1_of', 'score', 'query_pairs', 'personalise', 'adaptation_curves']
 
 # %% ../../../nbs/recipes/portrait/16_scoring.ipynb #c7e093f1
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from ...blocks.commands import evenly
+from ...engine.base.processes import Group
 from ...engine.data.loading import to_device
+from ...engine.launch.batches import map_batches
 from .data import Fixed, Gallery, support_and_query
 from .generator import Batch
 from .identities import gallery_for
@@ -28,22 +29,20 @@ def rows_at_once(recipe: Portrait) -> int:
     return max(2, 2**17 // recipe.config.image_size**2)
 
 
-def _batches(recipe: Portrait, pairs: Fixed) -> Iterator[Batch]:
-    size = rows_at_once(recipe)
-    for start in tqdm(range(0, len(pairs), size), "Scoring", delay=2, leave=False, disable=None):
-        items = [pairs[n] for n in range(start, min(start + size, len(pairs)))]
-        yield to_device(recipe.collate(items), recipe.projection.mean.device)
+def _batch(recipe: Portrait, pairs: Fixed, start: int) -> Batch:
+    items = [pairs[n] for n in range(start, min(start + rows_at_once(recipe), len(pairs)))]
+    return to_device(recipe.collate(items), recipe.projection.mean.device)
 
 
 def l1_of(recipe: Portrait, pairs: Fixed) -> float:
-    return float(
-        torch.cat(
-            [(recipe.animate(b) - b["picture"] / 255).abs().mean(dim=(1, 2, 3)) for b in _batches(recipe, pairs)]
-        ).mean()
-    )
+    batches = (_batch(recipe, pairs, start) for start in range(0, len(pairs), rows_at_once(recipe)))
+    gaps = [(recipe.animate(batch) - batch["picture"] / 255).abs().mean(dim=(1, 2, 3)) for batch in batches]
+    return float(torch.cat(gaps).mean())
 
 
-def score(recipe: Portrait, pairs: Fixed) -> dict[str, Any]:
+def score(recipe: Portrait, pairs: Fixed, group: Group | None = None) -> dict[str, Any]:
+    """The scores, on rank 0 of `group`. Every rank must call this, with NumPy's generator in the same state."""
+
     def another(person: int, driving: int) -> int:
         count = len(pairs.gallery.people[person].frames)
         return (driving + np.random.randint(1, count)) % count
@@ -51,17 +50,20 @@ def score(recipe: Portrait, pairs: Fixed) -> dict[str, Any]:
     shuffled = Fixed(
         pairs.gallery, [(person, source, another(person, driving)) for person, source, driving in pairs.triples]
     )
-    tables: dict[str, list[dict[str, Tensor]]] = {}
-    for batch, other in zip(_batches(recipe, pairs), _batches(recipe, shuffled), strict=True):
+
+    def errors_of(start: int) -> dict[str, dict[str, Tensor]]:
+        batch, other = _batch(recipe, pairs, start), _batch(recipe, shuffled, start)
         source, used = batch["source_picture"] / 255, recipe.generator.topology.used
         answers = {"model": recipe.animate(batch), "copy": source, "shuffled": recipe.animate(other)}
         answers["affine"] = affine_fit(source, batch["source_landmarks"][:, used], batch["landmarks"][:, used])
-        for name, made in answers.items():
-            tables.setdefault(name, []).append(
-                errors(made, batch["picture"] / 255, *recipe.generator.regions(batch["landmarks"]))
-            )
+        truth = (batch["picture"] / 255, *recipe.generator.regions(batch["landmarks"]))
+        return to_device({name: errors(made, *truth) for name, made in answers.items()}, torch.device("cpu"))
+
+    if not (batches := list(map_batches(errors_of, range(0, len(pairs), rows_at_once(recipe)), group))):
+        return {}
     means = {
-        name: {k: float(torch.cat([row[k] for row in rows]).mean()) for k in rows[0]} for name, rows in tables.items()
+        name: {kind: float(torch.cat([batch[name][kind] for batch in batches]).mean()) for kind in kinds}
+        for name, kinds in batches[0].items()
     }
     return means.pop("model") | {"baseline": {name: found["l1"] for name, found in means.items()}}
 
@@ -84,16 +86,19 @@ def personalise(
     return adapted, {"before": l1_of(recipe, query_pairs(gallery, 0)), "after": l1_of(adapted, query_pairs(gallery, 0))}
 
 
-def adaptation_curves(recipe: Portrait, gallery: Gallery, steps: Sequence[int], lr: float | None = None) -> np.ndarray:
-    """(people, steps): each person's L1 on unused frames after each of these numbers of steps."""
-    curves = []
-    for person in tqdm(range(len(gallery.people)), "Adapting", delay=2, leave=False, disable=None):
+def adaptation_curves(
+    recipe: Portrait, gallery: Gallery, steps: Sequence[int], lr: float | None = None, group: Group | None = None
+) -> np.ndarray:
+    """(people, steps): each person's L1 on unused frames after each of these numbers of steps; on rank 0 of `group`."""
+
+    def curve_of(person: int) -> list[float]:
         found: dict[int, float] = {}
 
-        def watch(step: int, model: Portrait, found: dict[int, float] = found, person: int = person) -> None:
+        def watch(step: int, model: Portrait) -> None:
             if step in steps:
                 found[step] = l1_of(model, query_pairs(gallery, person))
 
         recipe.adapted(_support(recipe, gallery, person), max(steps), lr, watch)
-        curves.append([found[step] for step in steps])
-    return np.array(curves)
+        return [found[step] for step in steps]
+
+    return np.array(list(map_batches(curve_of, range(len(gallery.people)), group, "Adapting")))

@@ -6,6 +6,7 @@
 __all__ = ['experiment', 'check', 'evaluate', 'sample']
 
 # %% ../../../nbs/recipes/segmentation/14_commands.ipynb #a8936465
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,10 +16,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...blocks.commands import OpenedRun, Split, describe_splits, evenly, require_split, seeded, unused_name
+from trainlab.blocks.commands import (
+    OpenedRun,
+    Split,
+    describe_splits,
+    evenly,
+    output_folder,
+    require_split,
+    seeded,
+    unused_names,
+)
 from ...blocks.files import SYNTHETIC, Location, absolute, is_synthetic
 from ...engine.base.config import say, whole_number
 from ...engine.base.presets import Preset
+from ...engine.base.processes import Group
 from ...engine.contract.previews import to_pixels
 from ...engine.session.experiment import Experiment
 from ...engine.session.run import Run
@@ -28,7 +39,7 @@ from .data import Collection, MaskExamples, digest_of, prepare_image, read_colle
 from .layouts import list_cases, walk
 from .recipe import Segmentation, sheet
 from .sampling import Ensemble
-from .scoring import draw, score
+from .scoring import map_samples, score
 
 # %% ../../../nbs/recipes/segmentation/14_commands.ipynb #5351f4f0
 def experiment(
@@ -118,6 +129,7 @@ def evaluate(
     eta: float | None = None,
     seed: int = 0,
     limit: int | None = None,
+    processes: int = 1,
 ) -> dict[str, Any]:
     """Score a run on held-out images, beside two trivial baselines.
 
@@ -128,12 +140,14 @@ def evaluate(
     ema: use the average with this decay rate instead of the raw weights
     sampler: by default the run's, as are respacing and eta
     limit: score at most so many images, evenly spaced
+    processes: how many share the work, each with its own GPU; the scores do not depend on it
     """
     samples, seed = whole_number("samples", samples, 1), whole_number("seed", seed, 0)
     opened = OpenedRun(run, data, which, ema, sampler=sampler, respacing=respacing, eta=eta)
     collection = _collection_of(opened)
     cases = _at_most(_cases_of(collection, split), limit)
-    scores = score(opened.recipe, cases, collection.split("train") or collection.items, samples, seed)
+    pool = collection.split("train") or collection.items
+    scores = opened.on_ranks(partial(score, opened.recipe, cases, pool, samples, seed), processes, seed, "evaluate")
     return opened.report(scores, collection.source, split, len(cases), samples=samples)
 
 
@@ -160,6 +174,23 @@ def _images_at(data: Location, split: str | None, uneven_readers: bool, out: Pat
     return cases
 
 
+def _write_masks(folder: Path, ensemble: Ensemble) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for stale in folder.glob("mask-[0-9]*.png"):
+        stale.unlink()
+    maps = {"mean": ensemble.mean[0], "uncertainty": 4 * ensemble.variance[0], "vote": ensemble.vote[0]}
+    for title, values in ({f"mask-{k}": mask for k, mask in enumerate(ensemble.masks[0])} | maps).items():
+        PIL.Image.fromarray(to_pixels(values.numpy()[None])[..., 0]).save(folder / f"{title}.png")
+
+
+def _overview_row(case: Case, image: Tensor, ensemble: Ensemble, side: int) -> list[Tensor]:
+    """The image, its readers' masks if it has any, and its samples, all at the model's size."""
+    labelled = not isinstance(case.masks, list) or case.masks
+    masks = case.read_masks(tuple(image.shape[1:])) if labelled else np.zeros((0, *image.shape[1:]))
+    layers = (image.mean(dim=0, keepdim=True), torch.from_numpy(masks).float(), ensemble.values[0])
+    return [F.interpolate(x[:, None], (side, side))[:, 0] for x in layers]
+
+# %% ../../../nbs/recipes/segmentation/14_commands.ipynb #39fd525b
 def sample(
     run: Run,
     out: Location,
@@ -174,6 +205,7 @@ def sample(
     eta: float | None = None,
     seed: int = 0,
     limit: int | None = None,
+    processes: int = 1,
 ) -> dict[str, Any]:
     """Write sampled masks, their mean and an uncertainty map for each image.
 
@@ -181,6 +213,7 @@ def sample(
     data: an image, a folder of images or a data set; by default, the data that the run was trained on
     split: which images of a data set; by default test
     samples: masks per image; by default the run's ensemble
+    processes: how many share the work, each with its own GPU; the files do not depend on it
     """
     opened = OpenedRun(run, data, which, ema, sampler=sampler, respacing=respacing, eta=eta, ensemble=samples)
     recipe, config, folder = opened.recipe, opened.config, absolute(out)
@@ -189,21 +222,18 @@ def sample(
     else:
         cases = _images_at(data, split, config.uneven_readers, folder)
 
-    used: set[str] = set()
-    shown: list[list[Tensor]] = []
-    for case, image, ensemble in draw(recipe, _at_most(cases, limit), config.ensemble, whole_number("seed", seed, 0)):
-        name = unused_name(case.name, used)
-        (folder / name).mkdir(parents=True, exist_ok=True)
-        for stale in (folder / name).glob("mask-[0-9]*.png"):
-            stale.unlink()
-        maps = {"mean": ensemble.mean[0], "uncertainty": 4 * ensemble.variance[0], "vote": ensemble.vote[0]}
-        for title, values in ({f"mask-{k}": mask for k, mask in enumerate(ensemble.masks[0])} | maps).items():
-            PIL.Image.fromarray(to_pixels(values.numpy()[None])[..., 0]).save(folder / name / f"{title}.png")
-        if len(shown) < 8:
-            labelled = not isinstance(case.masks, list) or case.masks
-            masks = case.read_masks(tuple(image.shape[1:])) if labelled else np.zeros((0, *image.shape[1:]))
-            layers = (image.mean(dim=0, keepdim=True), torch.from_numpy(masks).float(), ensemble.values[0])
-            shown.append([F.interpolate(x[:, None], (config.image_size,) * 2)[:, 0] for x in layers])
-    images, readers, values = zip(*shown, strict=True)
-    sheet(torch.stack(images), list(readers), Ensemble(torch.stack(values))).save(overview := folder / "overview.png")
-    return {"examples": len(used), "samples": config.ensemble, "out": str(folder), "overview": str(overview)}
+    cases, seed, overview = _at_most(cases, limit), whole_number("seed", seed, 0), folder / "overview.png"
+    names = unused_names(case.name for case in cases)
+    output_folder(folder)
+
+    def write(number: int, image: Tensor, ensemble: Ensemble) -> list[Tensor] | None:
+        _write_masks(folder / names[number], ensemble)
+        return _overview_row(cases[number], image, ensemble, config.image_size) if number < 8 else None
+
+    def write_all(group: Group) -> None:
+        if rows := [row for row in map_samples(write, recipe, cases, config.ensemble, seed, group) if row]:
+            images, readers, values = zip(*rows, strict=True)
+            sheet(torch.stack(images), list(readers), Ensemble(torch.stack(values))).save(overview)
+
+    opened.on_ranks(write_all, processes, seed, "sample")
+    return {"examples": len(cases), "samples": config.ensemble, "out": str(folder), "overview": str(overview)}

@@ -6,6 +6,7 @@
 __all__ = ['check', 'prepare', 'experiment', 'evaluate', 'read_voice', 'sample']
 
 # %% ../../../nbs/recipes/speech/15_commands.ipynb #aafb3ad5
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from trainlab.blocks.commands import (
     require_split,
     seeded,
     tolerate,
-    unused_name,
+    unused_names,
     with_given,
 )
 from ...blocks.files import Location, absolute, existing, files_below, is_synthetic
@@ -30,6 +31,7 @@ from ...blocks.flow import Solver, Spacing
 from ...engine.base.config import say, whole_number
 from ...engine.base.presets import Preset
 from ...engine.data.order import ByLength
+from ...engine.launch.batches import map_batches
 from ...engine.session.experiment import Experiment
 from ...engine.session.run import Run
 from .audio import LONGEST, decode
@@ -37,7 +39,7 @@ from .config import Config, Reading, presets
 from .data import Clips, Examples, open_clips, random_part
 from .preparing import mel_of, tidy
 from .recipe import Speech
-from .scoring import generate_all, score
+from .scoring import CLIPS_AT_ONCE, generate_all, load_judge, score
 from .sources import is_audio
 from .tokens import Codebook, saved_codebook
 from .vocoders import load_vocoder
@@ -163,6 +165,7 @@ def evaluate(
     temperature: float | None = None,
     vocoder: str | None = None,
     seed: int = 0,
+    processes: int = 1,
 ) -> dict[str, Any]:
     """Score a run on held-out clips, beside simple baselines.
 
@@ -174,12 +177,16 @@ def evaluate(
     which: the checkpoint: last, best or a step
     ema: use the average with this decay rate instead of the raw weights
     guidance: by default the run's, as are sample_steps, temperature and vocoder
+    processes: how many share the work, each with its own GPU; the scores do not depend on it
     """
     choices = dict(guidance=guidance, sample_steps=sample_steps, temperature=temperature, vocoder=vocoder)
     opened, samples = OpenedRun(run, data, which, ema, **choices), whole_number("samples", samples, 1)
     examples = _examples(_clips_of(opened, encoding=encoding), split, opened.config, limit)
-    with seeded(seed, "evaluate"):
-        scores = score(opened.recipe, examples, samples, judge)
+    if whole_number("processes", processes, 1) > 1 and judge:
+        load_judge(judge, opened.recipe, examples)  # downloaded once, or refused, before each rank loads its own
+    if not len(examples.clips.split("train")):
+        say(f"{examples.source} has no training split, so the lookups and judges that learn from one are left out.")
+    scores = opened.on_ranks(partial(score, opened.recipe, examples, samples, judge), processes, seed, "evaluate")
     return opened.report(scores, examples.source, split, len(examples), samples=samples, judge=judge)
 
 # %% ../../../nbs/recipes/speech/15_commands.ipynb #89ac0467
@@ -214,6 +221,7 @@ def sample(
     temperature: float | None = None,
     vocoder: str | None = None,
     seed: int = 0,
+    processes: int = 1,
 ) -> dict[str, Any]:
     """Say clips again, in their own voice or another, as a WAV and a PNG each.
 
@@ -222,6 +230,7 @@ def sample(
     voice: a clip of the speaker to imitate, or a folder of some
     split: which clips of the data; by default all of --data, or test
     limit: say at most so many; by default all of --data, or 8
+    processes: how many share the work, each with its own GPU; the files do not depend on it
     """
     choices = dict(
         guidance=guidance, solver=solver, sample_steps=sample_steps, spacing=spacing, temperature=temperature
@@ -231,18 +240,22 @@ def sample(
     with seeded(seed, "sample"):
         spoken_by = {} if voice is None else {"references": read_voice(voice, recipe.config)}
         clips = _clips_of(opened, encoding=encoding, min_seconds=0, max_seconds=LONGEST / 10)
-        if data and (too_long := clips.record["counts"]["left_out"]):
-            say(f"Leaving out {too_long} clip(s) of over {LONGEST // 10} s. Cut them into sentences.")
-        split = split or ("test" if data is None and len(clips.split("test")) else "all")
-        examples = _examples(
-            clips, split, recipe.config, (len(clips.frames) if data else 8) if limit is None else limit
-        )
-        folder, used = output_folder(out), set[str]()
-        for start in range(0, len(examples), 64):
-            numbers = range(start, min(start + 64, len(examples)))
-            for n, mel in zip(numbers, generate_all(recipe, [examples[n] | spoken_by for n in numbers]), strict=True):
-                stem = Path(clips.notes(examples.numbers[n]).name).stem
-                name = unused_name(f"{stem}-as-{Path(voice).stem}" if voice else stem, used) + ".generated"
-                recipe.listen(mel).save(folder / f"{name}.wav")
-                recipe.picture(mel).save(folder / f"{name}.png")
+    if data and (too_long := clips.record["counts"]["left_out"]):
+        say(f"Leaving out {too_long} clip(s) of over {LONGEST // 10} s. Cut them into sentences.")
+    split = split or ("test" if data is None and len(clips.split("test")) else "all")
+    examples = _examples(clips, split, recipe.config, (len(clips.frames) if data else 8) if limit is None else limit)
+    stems = (Path(clips.notes(clip).name).stem for clip in examples.numbers)
+    names, folder = (
+        unused_names(f"{stem}-as-{Path(voice).stem}" if voice else stem for stem in stems),
+        output_folder(out),
+    )
+
+    def write(start: int) -> None:
+        numbers = range(start, min(start + CLIPS_AT_ONCE, len(examples)))
+        for n, mel in zip(numbers, generate_all(recipe, [examples[n] | spoken_by for n in numbers]), strict=True):
+            recipe.listen(mel).save(folder / f"{names[n]}.generated.wav")
+            recipe.picture(mel).save(folder / f"{names[n]}.generated.png")
+
+    starts = range(0, len(examples), CLIPS_AT_ONCE)
+    opened.on_ranks(lambda group: list(map_batches(write, starts, group, "Sampling")), processes, seed, "sample")
     return {"examples": len(examples), "out": str(folder)}

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from ...blocks.pretrained import model_file
 from ...engine.base.extras import need
+from ...engine.base.seeds import borrowed_generators
 from ...engine.store.weights import read_weights_file
 from .mels import Mels
 
@@ -80,10 +81,11 @@ def load_vocoder(name: str, mels: Mels) -> Vocoder:
         return partial(griffin_lim, mels)
     file = model_file(name, ["config.yaml", "config.json"], "vocoder")
     try:
-        if file.suffix == ".json":
-            model, weights = _bigvgan(name, mels, json.loads(file.read_bytes()))
-        else:
-            model, weights = _vocos(name, mels, yaml.safe_load(file.read_bytes()))
+        with borrowed_generators():  # initial weights are drawn, which must not change the noise of what comes next
+            if file.suffix == ".json":
+                model, weights = _bigvgan(name, mels, json.loads(file.read_bytes()))
+            else:
+                model, weights = _vocos(name, mels, yaml.safe_load(file.read_bytes()))
         model.eval().load_state_dict(weights)
     except (KeyError, TypeError, RuntimeError, json.JSONDecodeError, yaml.YAMLError) as error:
         raise ValueError(f"vocoder={name} is not a BigVGAN or a mel Vocos ({error!r:.200}). Choose another.") from None

@@ -28,6 +28,9 @@ from ...blocks.files import Location, absolute, read_lines
 from ...blocks.prepared import is_prepared
 from ...engine.base.config import say, whole_number
 from ...engine.base.presets import Preset
+from ...engine.base.processes import Group
+from ...engine.base.seeds import borrowed_generators
+from ...engine.launch.batches import map_batches
 from ...engine.session.experiment import Experiment
 from ...engine.session.run import Run
 from .config import Config, preset_for, presets
@@ -37,7 +40,7 @@ from .metrics import Judge
 from .recipe import TextModel
 from .sampling import Method, Ranking
 from .schedules import Name
-from .scoring import draw, score
+from .scoring import batch_sizes, score
 from .tokenizers import Tokenizer, load_tokenizer
 
 # %% ../../../nbs/recipes/text/16_commands.ipynb #0ec4cc43
@@ -138,6 +141,7 @@ def evaluate(
     sample_steps: int | None = None,
     temperature: float | None = None,
     seed: int = 0,
+    processes: int = 1,
 ) -> dict[str, Any]:
     """Score a run on held-out text, beside n-gram baselines.
 
@@ -150,14 +154,22 @@ def evaluate(
     which: the checkpoint: last, best or a step
     ema: use the average with this decay rate instead of the raw weights
     sampler: by default the run's, as are sample_steps and temperature
+    processes: how many share the work, each with its own GPU; the scores do not depend on it
     """
-    for name, value in dict(samples=samples, draws=draws, limit=limit).items():
+    for name, value in dict(samples=samples, draws=draws, limit=limit, processes=processes).items():
         whole_number(name, value, 1)
     opened = OpenedRun(run, data, which, ema, sampler=sampler, sample_steps=sample_steps, temperature=temperature)
-    corpus, reader = _corpus_of(opened, encoding), Judge(judge) if judge else None
+    corpus, recipe = _corpus_of(opened, encoding), opened.recipe
     rows = require_split(corpus.rows(split, limit), corpus.source, split)
-    with seeded(seed, "evaluate"):
-        scores = score(opened.recipe, corpus, rows, corpus.rows(split, samples), samples, draws, reader)
+    if judge and processes > 1:
+        Judge(judge)  # downloaded once, or refused, before each rank loads its own
+
+    def scores_on(group: Group) -> dict[str, Any]:
+        with borrowed_generators():
+            reader = Judge(judge) if judge else None
+        return score(recipe, corpus, rows, corpus.rows(split, samples), samples, draws, reader, group)
+
+    scores = opened.on_ranks(scores_on, processes, seed, "evaluate")
     return opened.report(scores, corpus.source, split, len(rows), mode=opened.config.mode, samples=samples)
 
 # %% ../../../nbs/recipes/text/16_commands.ipynb #2a8d7bc8
@@ -181,6 +193,7 @@ def sample(
     unmask_schedule: Name | None = None,
     encoding: str | None = None,
     seed: int = 0,
+    processes: int = 1,
 ) -> dict[str, Any]:
     """Write new text: from nothing, after a prompt, or between a prompt and a suffix.
 
@@ -191,23 +204,37 @@ def sample(
     data: a file with one prompt on each line
     samples: how many for each prompt; by default 8, or 1 with a file of prompts
     unmask_schedule: for mode=flex, reveal on another schedule than in training
+    processes: how many share the work, each with its own GPU; the samples do not depend on it
     """
     choices = dict(sampler=sampler, sample_steps=sample_steps, temperature=temperature, ranking=ranking, window=window)
-    recipe = OpenedRun(run, data, which, ema, pad_penalty=pad_penalty, **choices).recipe
+    recipe = (opened := OpenedRun(run, data, which, ema, pad_penalty=pad_penalty, **choices)).recipe
     count = whole_number("samples", (1 if data else 8) if samples is None else samples, 1)
     span = None if span is None else whole_number("span", span, 0)
     prompts = [prompt] if data is None else _prompts_in(absolute(data), prompt, encoding, recipe, suffix, span)
-    with seeded(seed, "sample"):
-        drawn = [one for text in prompts for one in draw(recipe, count, text, suffix, span, None, unmask_schedule)]
-    texts = [recipe.tokenizer.decode(one.tokens) for one in drawn]
-    result = {"samples": texts, "examples": len(texts), "overflowed": sum(one.overflowed for one in drawn)}
+    recipe.start_row(prompts[0], suffix, span)  # what cannot be done is refused before any rank starts
+    recipe.check_schedule(unmask_schedule)
+    batches = [(text, size) for text in prompts for size in batch_sizes(recipe, count)]
+
+    def write(number: int) -> tuple[list[str], int, str]:
+        """A batch's texts, how many of them overflowed, and the trace of the very first sample."""
+        text, size = batches[number]
+        drawn = recipe.sample(size, text, suffix, span, None, unmask_schedule)
+        trace = "" if number else recipe.trace(drawn[0]).plain()
+        return [recipe.tokenizer.decode(one.tokens) for one in drawn], sum(one.overflowed for one in drawn), trace
+
+    def write_all(group: Group) -> list[tuple[list[str], int, str]]:
+        return list(map_batches(write, range(len(batches)), group, "Sampling"))
+
+    written, overflowed, traces = zip(*opened.on_ranks(write_all, processes, seed, "sample"), strict=True)
+    texts = [text for batch in written for text in batch]
+    result = {"samples": texts, "examples": len(texts), "overflowed": sum(overflowed)}
     if out is None:
         return result
     folder = output_folder(out)
     between = "\n\n" + "-" * 40 + "\n\n" if any("\n" in text for text in texts) else "\n"
     (folder / "samples.txt").write_text(between.join(texts) + "\n", encoding="utf-8")
     (folder / "samples.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
-    (folder / "trace.txt").write_text(recipe.trace(drawn[0]).plain() + "\n", encoding="utf-8")
+    (folder / "trace.txt").write_text(traces[0] + "\n", encoding="utf-8")
     return result | {"out": str(folder)}
 
 

@@ -6,7 +6,6 @@
 __all__ = ['Blocks', 'length_distance', 'sample_entropy', 'ngram_bits', 'Judge']
 
 # %% ../../../nbs/recipes/text/12_metrics.ipynb #2c14869e
-import math
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -65,7 +64,8 @@ class Judge:
         self.model = from_pretrained("AutoModelForCausalLM", name, "judge").to(default_device()).eval()
 
     @torch.no_grad()
-    def perplexity(self, texts: Iterable[str]) -> float:
+    def perplexities(self, texts: Iterable[str]) -> list[float]:
+        """Of those texts that are not empty."""
         tokenizer, found = self.tokenizer, []
         start = [n for n in (tokenizer.bos_token_id, tokenizer.eos_token_id) if n is not None][:1]
         for text in texts:
@@ -75,4 +75,4 @@ class Judge:
             )
             if len(row) > 1:
                 found.append(F.cross_entropy(self.model(row[None]).logits[0, :-1].double(), row[1:]).exp().item())
-        return sum(found) / len(found) if found else math.nan
+        return found

@@ -185,6 +185,10 @@ class TextModel(TextObjective):
             )
         return [*before, specials.open, specials.close, *after] if given else []
 
+    def check_schedule(self, unmask_schedule: Name | None) -> None:
+        if unmask_schedule and (mode := self.config.mode) != "flex":
+            raise ValueError(f"Only mode=flex can sample on another unmask_schedule, and this is {mode}. Leave it out.")
+
     @torch.no_grad()
     def sample(
         self,
@@ -198,10 +202,7 @@ class TextModel(TextObjective):
         """`count` samples in one batch. FlexMDM may reveal on another schedule than it was trained with."""
         c, specials, row = self.config, self.specials, self.start_row(prompt, suffix, span)
         start = self.length_counts.new_tensor(row).expand(count, -1)
-        if unmask_schedule and c.mode != "flex":
-            raise ValueError(
-                f"Only mode=flex can sample on another unmask_schedule, and this is {c.mode}. Leave it out."
-            )
+        self.check_schedule(unmask_schedule)
         if c.mode == "ar":
             cache = Cache(c.max_length + 1)
 
