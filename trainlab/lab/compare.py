@@ -110,7 +110,9 @@ def grid(
     for name, values in choices.items():
         if isinstance(values, str) or not isinstance(values, Sequence) or not values:
             raise ValueError(f"{name}={values!r} is not a list of choices. Write {name!r}: [{values!r}].")
-    arguments, wanted, done = inspect.signature(fit).parameters, inspect.signature(make).parameters, []
+    arguments, wanted, done = set(inspect.signature(fit).parameters), inspect.signature(make).parameters, []
+    if "loss" in wanted or not all(map(callable, choices.get("loss", [settings.get("loss")]))):
+        arguments.remove("loss")  # it is the user's own word for something, and not the function that `fit` takes
     combinations = [dict(zip(choices, values, strict=True)) for values in product(*choices.values())]
     names = [",".join(re.sub(r"[^\w.=+-]+", "_", f"{k}={v}") for k, v in chosen.items()) for chosen in combinations]
     if len(set(names)) < len(names):

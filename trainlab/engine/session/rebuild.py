@@ -41,6 +41,7 @@ def rebuild(
         recipe = as_recipe(recipe, config.pop("loss", None) or (known and known.settings.get("loss")))
     elif known and isinstance(known.recipe, ModuleRecipe) and "loss" in config:
         recipe = as_recipe(known.recipe, config.pop("loss"))
+    run.directory.require_recipe("rebuild its training")
     record, known = run.directory.record(), None if config else known
     if known is None and (recipe is None or train is None):
         if (builtin := builtin_of(run)) is None or record["data"] is None:
