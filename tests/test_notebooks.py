@@ -18,6 +18,8 @@ SMALL = {
     "gan": dict(steps=20),
     "finetune": dict(steps=6, model_name="tiny"),
     "own_loop": dict(epochs=1),
+    "ddpm": dict(steps=2, size=4, width=8),
+    "lora": dict(steps=6, model_name="tiny"),
     "sweep": dict(steps=5, rates=[0.001, 0.01]),
     "segmentation": dict(data="synthetic", steps=10, images_to_score=2),
     "text": dict(data="python-reference", steps=10, samples=4, rows_to_score=8),
@@ -28,7 +30,7 @@ SMALL = {
     ),
 }
 
-TUTORIALS = ("first_recipe", "gan", "finetune", "sweep")
+TUTORIALS = ("ddpm", "lora", "first_recipe", "gan", "finetune", "sweep")
 
 RECIPE = """
 class Toy(tl.Recipe):
@@ -87,7 +89,7 @@ def write_tiny_gpt2(folder):
 @pytest.mark.parametrize("notebook", EXPERIMENTS, ids=lambda path: path.stem)
 def test_experiment(notebook, tmp_path):
     assert any("parameters" in cell.metadata.get("tags", ()) for cell in nbformat.read(notebook, 4).cells)
-    if notebook.stem == "finetune":
+    if notebook.stem in ("finetune", "lora"):
         write_tiny_gpt2(tmp_path / "tiny")
     cells = execute(notebook, tmp_path, out="run", **SMALL[notebook.stem])
     runs = [tl.Run(record.parent) for record in tmp_path.rglob("run.json")]

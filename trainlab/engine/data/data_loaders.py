@@ -11,7 +11,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import chain, count, islice
-from typing import Any
+from typing import Any, cast
 
 from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, Subset, default_collate
@@ -78,7 +78,7 @@ class Sampled(Collated):
         refuse_divided(name, loader)
         self.name, self.seed, self.options = name, seed, options_of(loader)
         super().__init__(loader.dataset, self.options.collate, self.options.worker_init)
-        self.sampler: Any = loader.batch_sampler
+        self.sampler = cast(Any, loader.batch_sampler)
         self.source, self.fingerprint = (getattr(self.dataset, key, None) for key in ("source", "fingerprint"))
         is_batched_by_pytorch = type(self.sampler) is torch_data.BatchSampler
         self.is_pytorchs = is_batched_by_pytorch and type(self.sampler.sampler) in _PYTORCHS_SAMPLERS

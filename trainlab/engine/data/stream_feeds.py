@@ -155,7 +155,7 @@ class StreamFeed:
                 "it begins a new epoch, and the rest of the last one is left out."
             )
         self.layout = before
-        own = saved["ranks"][self._group.rank] if self._group.rank < before.ranks else {"readers": [], "turn": 0}
+        own: Any = saved["ranks"][self._group.rank] if self._group.rank < before.ranks else {"readers": [], "turn": 0}
         self._open([Position(**one) for one in own["readers"]], own["turn"])
         chunks = map(self._readers.peek, range(len(self._readers.positions)))
         is_lost = any(self._group.gather(not all(chunk is None or chunk.is_as_expected for chunk in list(chunks))))

@@ -172,11 +172,7 @@ class HuggingFaceStream(Stream):
         self.shards = 1 if is_cut or self.divides_itself else data.num_shards
 
     def part(self, number: int, parts: int) -> Any:
-        if parts > 1:
-            return self.data.shard(parts, number, contiguous=False)
-        whole = copy.copy(self.data)
-        whole._epoch = 0  # which the copy would otherwise share with the user's
-        return whole
+        return self.data.shard(parts, number, contiguous=False)  # a new object, with its own epoch and position
 
 # %% ../../../nbs/engine/data/05_streams.ipynb #3a63c9b0
 def _stage_name(stage: Any) -> str:
