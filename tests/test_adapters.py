@@ -5,6 +5,7 @@ import shutil
 import pytest
 import torch
 from safetensors import safe_open
+from safetensors.torch import save_file
 from test_loaders import StopAt
 from torch import nn
 from toys import assert_same_run
@@ -68,6 +69,7 @@ def test_tied_weights_are_stored_once(tmp_path):
     for file in (run.path / "checkpoints/step-6/ema0.5.safetensors", run.export(tmp_path / "x") / "model.safetensors"):
         assert file.stat().st_size < 1.1 * BODY
     assert not list(run.path.glob("checkpoints/base*"))
+    save_file(run.weights(), tmp_path / "copy.safetensors")  # which refuses tensors that share their memory
     loaded = tl.load(tmp_path / "x", into=Adapted(seed=1))
     assert loaded.again.weight is loaded.body.weight and torch.equal(loaded.body.weight, run.weights()["again.weight"])
 

@@ -410,7 +410,7 @@ def test_a_stored_run_still_refuses_an_edit_and_resumes_in_the_present_format(tm
     with warnings.catch_warnings(action="error"):
         tl.fit(Line(), POINTS, POINTS, out=out, **SETTINGS)
     record = json.loads((out / "run.json").read_text())
-    assert (record["format"], record["stores_shuffles"], record["changes"]) == (2, number == 1, [])
+    assert (record["format"], record["stores_shuffles"], record["changes"]) == (3, number == 1, [])
     assert read_json(out / "checkpoints/step-8/probe.json")["losses"]
 
 

@@ -105,5 +105,39 @@ def test_a_run_in_format_1_opens_and_resumes(tmp_path):
     assert resumed.history["train/loss"].tolist() == pytest.approx(fresh.history["train/loss"].tolist(), rel=1e-4)
 
 
+def adapter():
+    """The module of tests/format-3, with frozen and tied weights. Do not edit it, or the three things after it."""
+    layers = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(3)))
+    for number, parameter in enumerate(layers.parameters()):
+        parameter.data = (torch.arange(parameter.numel()) + number).sin().view_as(parameter)
+    layers[0].requires_grad_(False)
+    layers[2].weight = layers[1].weight
+    return layers
+
+
+def copying_error(model, batch):
+    return (model(batch) - batch).square().mean()
+
+
+def points():
+    yield from POINTS
+
+
+def fit_adapter(out, steps):
+    settings = dict(loss=copying_error, batch_size=4, lr=0.1, ema=0.5, keep=0)
+    return tl.fit(adapter(), points, {"all": POINTS}, out=out, steps=steps, **settings)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_run_in_format_3_and_its_export_in_format_2_open(tmp_path):
+    stored = shutil.copytree(Path(__file__).with_name("format-3"), tmp_path / "old")
+    recorded = tl.Run(stored / "adapter").latest["valid/all/loss"]
+    for model in (tl.Run(stored / "adapter").load(into=adapter()), tl.load(stored / "export", into=adapter())):
+        assert copying_error(model, POINTS).item() == pytest.approx(recorded)
+    resumed, fresh = (fit_adapter(out, steps=8) for out in (stored / "adapter", tmp_path / "new"))
+    torch.testing.assert_close(resumed.weights(ema=0.5), fresh.weights(ema=0.5))
+    assert resumed.checkpoints == [4, 8] and len(list(stored.glob("adapter/checkpoints/base-*"))) == 1
+
+
 if __name__ == "__main__":
     RECORD.write_text(json.dumps({name: " | ".join(new) for name, new in public().items()}, indent=1) + "\n")

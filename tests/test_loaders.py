@@ -64,7 +64,13 @@ def doubled(items):
     return [2 * column for column in torch.utils.data.default_collate(items)]
 
 
+class Halving(DataLoader):
+    def __iter__(self):
+        return ((x / 2, y) for x, y in super().__iter__())
+
+
 LOADERS = {
+    "ready-made batches of a subclass": lambda: Halving(PAIRS, batch_size=7),
     "a short last batch": lambda: DataLoader(PAIRS, batch_size=7),
     "drop_last": lambda: DataLoader(PAIRS, batch_size=7, drop_last=True),
     "a batch sampler": lambda: DataLoader(PAIRS, batch_sampler=UNEVEN),
@@ -78,7 +84,7 @@ LOADERS = {
 def test_a_loader_trains_a_module_as_a_plain_loop_does(kind, micro_batch, tmp_path):
     loader, model = LOADERS[kind](), network()
     arguments = dict(loss=error, out=tmp_path, epochs=3, lr=0.01, micro_batch=micro_batch)
-    if micro_batch and kind == "ready-made batches":
+    if micro_batch and kind.startswith("ready-made"):
         with pytest.raises(ValueError, match="cannot cut"):
             tl.fit(model, loader, **arguments)
         return

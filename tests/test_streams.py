@@ -63,6 +63,14 @@ class Divided(IterableDataset):
         return (number for file in files for number in random.sample(file, len(file)))
 
 
+class Strided(IterableDataset):
+    """Shuffles with the global generator, and then takes every n-th example."""
+
+    def __iter__(self):
+        numbers = torch.randperm(48).tolist()
+        yield from numbers[dist.get_rank() :: dist.get_world_size()] if dist.is_initialized() else numbers
+
+
 class Stateful(IterableDataset):
     """Stays at its end. With `lags`, it notes an example only when the next is asked for."""
 
@@ -140,12 +148,14 @@ def test_each_example_comes_once_an_epoch_and_a_resume_is_exact(kinds, kind, wor
 
 def test_two_ranks_share_every_kind_of_stream(kinds, tmp_path):
     """One launch reads them all, since a launch takes far longer than the reading."""
-    builders = kinds | {"skipping hub": lambda: kinds["hub"]().skip(5)}
+    builders = kinds | {"skipping hub": lambda: kinds["hub"]().skip(5), "strided": Strided}
+    cases = [(kind, 0) for kind in builders] + [(kind, 2) for kind in ("naive", "divided", "hub", "webdataset")]
     settings = trial_job(Numbers(), ALL, steps=99, batch_size=6, processes=2).settings
 
     def read(group):
         found = {}
-        for (kind, build), workers in ((item, workers) for item in builders.items() for workers in (0, 2)):
+        for kind, workers in cases:
+            build = builders[kind]
             said, chosen = [], Settings(**vars(settings) | {"workers": workers})
 
             def steps(count, saved=None, build=build, chosen=chosen, said=said):
@@ -160,12 +170,13 @@ def test_two_ranks_share_every_kind_of_stream(kinds, tmp_path):
         return found
 
     for (kind, _), (unbroken, resumed, said, ranks_that_read) in call_on_ranks(read, 2).items():
-        assert ranks_that_read == (2 if kind in ("divided", "hub", "shuffled hub") or "webdataset" in kind else 1), kind
+        is_divided = kind in ("divided", "strided", "hub", "shuffled hub") or "webdataset" in kind
+        assert ranks_that_read == (2 if is_divided else 1), kind
         if kind == "skipping hub":
             assert sorted(sum(unbroken, [])[:43]) == ALL[5:]
             continue
         assert first_two_epochs(unbroken) == [ALL, ALL], kind
-        assert (resumed == unbroken[11:], len(said)) == ((True, 0) if kind in REPEATABLE else (False, 1)), kind
+        assert (resumed == unbroken[11:], len(said)) == ((False, 1) if "unseeded" in kind else (True, 0)), kind
 
 
 def test_a_rank_that_runs_dry_does_not_hang_training(kinds, tmp_path):

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 from ..base.seeds import borrowed_generators
 from .data_loaders import Sampled
 from .order import Examples
-from .streams import Stream, as_stream, comes_from, is_stream
+from .streams import Stream, as_stream, comes_from, is_stream, iterates_by_itself
 
 # %% ../../../nbs/engine/data/08_sources.ipynb #f1d1ae7a
 Data = Any  # a data set, a DataLoader or a stream, as the user has it
@@ -31,7 +31,8 @@ def as_source(name: str, data: Data, seed: int) -> Source:
     if comes_from(data, "webdataset") and [type(stage) for stage in getattr(data, "pipeline", ())] == [DataLoader]:
         data = data.pipeline[0]  # a WebLoader that adds nothing to its DataLoader
     with borrowed_generators():
-        if isinstance(data, DataLoader) and data.batch_sampler is not None and not is_stream(data.dataset):
+        is_sampled = isinstance(data, DataLoader) and data.batch_sampler is not None and not is_stream(data.dataset)
+        if is_sampled and not iterates_by_itself(data):
             return Sampled(name, data, seed)
         if isinstance(data, DataLoader) or is_stream(data):
             return as_stream(name, data, seed)

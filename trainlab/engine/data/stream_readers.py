@@ -89,17 +89,24 @@ class Reader(IterableDataset[Chunk]):
         self._at = Position(epoch, 0, total)
         begin_epoch(self._iterable, epoch)
 
+    def _first_item(self) -> list[Any]:
+        seed_all(self.stream.seed, "stream", self._at.epoch)
+        self._iterator = iterate(self._iterable)
+        return list(islice(self._iterator, 1))
+
     def _take(self, count: int) -> list[Any]:
         """The next `count` items, or fewer if the epoch ends."""
-        at = self._at
-        seed_all(self.stream.seed, "stream", self.number, at.epoch, at.taken)
-        if self._iterator is None:
+        at, items = self._at, []
+        if not at.taken:
+            items = self._first_item()
+            if not items and at.epoch and self._first_state is not None:
+                self._load(self._first_state)  # it stays at its end until it is told otherwise
+                items = self._first_item()
+        seed_all(self.stream.seed, "stream", at.epoch, self.number, at.taken)
+        if self._iterator is None:  # a resume has loaded the state
             self._iterator = iterate(self._iterable)
-        items = list(islice(self._iterator, count))
-        if not items and not at.taken and at.epoch and self._first_state is not None:
-            self._load(self._first_state)  # it stays at its end until it is told otherwise
-            self._iterator = iterate(self._iterable)
-            items = list(islice(self._iterator, count))
+        if items or at.taken:
+            items += islice(self._iterator, count - len(items))
         at.taken, at.total = at.taken + len(items), at.total + len(items)
         return items
 

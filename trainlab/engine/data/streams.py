@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['compact', 'rows_in', 'has_state', 'begin_epoch', 'iterate', 'noting_questions', 'Stream', 'HuggingFaceStream',
-           'is_batched', 'comes_from', 'WebDatasetStream', 'SampledItems', 'is_stream', 'as_stream']
+           'is_batched', 'comes_from', 'WebDatasetStream', 'SampledItems', 'iterates_by_itself', 'WholeLoader',
+           'is_stream', 'as_stream']
 
 # %% ../../../nbs/engine/data/05_streams.ipynb #80cffb23
 import copy
@@ -23,6 +24,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, get_worker_info
 
+from ..base.objects import is_users_function
 from ..base.seeds import seed_all
 from ..contract.borrowing import only_looking
 from .data_loaders import LoaderOptions, options_of, refuse_divided, sampled_epoch
@@ -108,7 +110,7 @@ class Stream:
         with only_looking(whole):
             try:
                 begin_epoch(whole, 0)
-                seed_all(self.seed, "stream", 0, 0, 0)
+                seed_all(self.seed, "stream", 0)
                 yield (iterator := iterate(whole))
                 getattr(iterator, "close", lambda: None)()
             finally:
@@ -253,7 +255,15 @@ class SampledItems:
             keys = islice(keys, worker.id, None, worker.num_workers)
         return (self.dataset[key] for key in keys)
 
-# %% ../../../nbs/engine/data/05_streams.ipynb #461e272c
+# %% ../../../nbs/engine/data/05_streams.ipynb #beeb912a
+def iterates_by_itself(data: Any) -> bool:
+    return isinstance(data, DataLoader) and is_users_function(type(data).__iter__)
+
+
+class WholeLoader(Stream):
+    has_own_workers = True
+
+# %% ../../../nbs/engine/data/05_streams.ipynb #c99d508a
 def is_stream(data: Any) -> bool:
     """Whatever has both a length and items of its own is an ordinary data set, even if it can also be iterated."""
     has_items = getattr(type(data), "__getitem__", None) not in (None, torch.utils.data.Dataset.__getitem__)
@@ -265,6 +275,9 @@ def is_stream(data: Any) -> bool:
 def as_stream(name: str, data: Any, seed: int) -> Stream:
     """`data` is a stream, or a loader over one, or a loader without a batch size."""
     options, is_ready_made = LoaderOptions(), False
+    if iterates_by_itself(data):
+        refuse_divided(name, data)
+        return WholeLoader(name, data, LoaderOptions(collate=torch.utils.data.default_convert), seed, True)
     if isinstance(data, DataLoader):
         refuse_divided(name, data)
         options, is_ready_made = options_of(data), data.batch_size is None

@@ -25,7 +25,7 @@ from .directory import RunDirectory, RunFailed, explain_failure, is_replacing, s
 from .export import with_weights, write_export
 from .history import Columns, HistoryReader
 from .posthoc import rebuild_average
-from .weights import load_state
+from .weights import load_state, untied
 
 # %% ../../../nbs/engine/store/10_reader.ipynb #63941156
 if TYPE_CHECKING:
@@ -195,6 +195,9 @@ class RunReader(RunRecords):
         self, which: str | int = "last", *, ema: float | None = None, ema_length: float | None = None
     ) -> dict[str, Any]:
         """The `state_dict` of "last", "best" or a step: raw, with decay rate `ema`, or rebuilt with `ema_length`."""
+        return untied(self._tied_weights(which, ema, ema_length))
+
+    def _tied_weights(self, which: str | int, ema: float | None, ema_length: float | None) -> dict[str, Any]:
         if ema_length is not None:
             if ema is not None:
                 raise ValueError(f"ema={ema} and ema_length={ema_length} are two averages. Give one of them.")
@@ -228,7 +231,7 @@ class RunReader(RunRecords):
         into: nn.Module | None = None,
     ) -> Any:
         """The recipe with the chosen weights, in evaluation mode. A recipe of your own needs `into=MyRecipe()`."""
-        state = self.weights(which, ema=ema, ema_length=ema_length)
+        state = self._tied_weights(which, ema, ema_length)
         return with_weights(state, self.directory.record()["recipe"], self.path, into)
 
     def export(
@@ -246,7 +249,7 @@ class RunReader(RunRecords):
         """
         step, folder = self.find(which), Path(path).expanduser().absolute()
         about = {"recipe": self.directory.record()["recipe"], "step": step, "ema": ema, "ema_length": ema_length}
-        weights = self.weights(step, ema=ema, ema_length=ema_length)
+        weights = self._tied_weights(step, ema, ema_length)
         if (without := self._checkpoints.untrained(step) if trained_only else ()) is None:
             raise ValueError(
                 f"Step {step} of {self.path} is from before format 3, and does not say which weights were trained. "
