@@ -244,7 +244,8 @@ COMMANDS = {
     "image": (dict(split="all", limit=14), dict(split="all", limit=7)),
     "portrait": (dict(limit=7, adapt_steps=1), {}),
 }
-SMALL_BATCHES = {
+PATCHES = {  # small batches; and masks that show their noise, where the stored run would draw empty ones
+    "segmentation.recipe.ddpm": lambda predictor, diffusion, noise, generator: noise,
     "text.scoring._rows_at_once": lambda _: 3,
     **{f"speech.{part}.CLIPS_AT_ONCE": 5 for part in ("scoring", "commands")},
     **{f"{part}.rows_at_once": lambda _: 3 for part in ("image.scoring", "image.commands")},
@@ -256,7 +257,7 @@ def evaluate_and_sample(folder, recipe, out, processes=1):
     """Both commands on a stored run, in several batches each."""
     commands, (scoring, sampling) = import_module(f"trainlab.recipes.{recipe}.commands"), COMMANDS[recipe]
     with chdir(folder / recipe), ExitStack() as patches:
-        for name, value in SMALL_BATCHES.items():
+        for name, value in PATCHES.items():
             patches.enter_context(mock.patch(f"trainlab.recipes.{name}", value))
         run = tl.Run("run/stages/full" if recipe == "portrait" else "run")
         result = commands.sample(run, out, processes=processes, **sampling)
