@@ -266,3 +266,32 @@ def test_previews_come_from_the_average(tmp_path):
         run = copy.deepcopy(experiment).fit(out=tmp_path / name, **changes)
         assert run.previews()[0].path.read_text() == f"{run.weights(ema=rate)['mean'].item():.6f}"
     assert run.weights()["mean"] == tl.Run(tmp_path / "a").weights()["mean"]
+
+
+def test_a_modules_run_validates_and_predicts_with_any_data(tmp_path):
+    sets = {"loader": DataLoader(PAIRS, batch_sampler=UNEVEN, collate_fn=doubled), "stream": lambda: iter(PAIRS)}
+    run = tl.fit(network(), PAIRS, sets, loss=error, out=tmp_path, steps=3, batch_size=4, ema=0.5, ema_snapshots=1)
+    recorded = {name: value for name, value in run.latest.items() if name.startswith("valid/")}
+    assert run.validate(sets) | tl.Run(tmp_path).validate(sets, ema=0.5, into=network(), loss=error) == recorded
+    assert run.sweep_ema(lengths=[0.05])[0] == recorded["valid/loader/loss"]
+    with pytest.raises(ValueError, match="needs its loss"):
+        tl.Run(tmp_path).validate(PAIRS, into=network())
+
+    outputs = run.predict(lambda model, batch: model[0](batch[0]), sets["loader"])
+    assert [len(output) for output in outputs] == [len(keys) for keys in UNEVEN]
+    torch.testing.assert_close(torch.cat(outputs), run.load(into=network())[0](2 * X))
+
+
+def experiment():
+    valid = {"a": PAIRS, "b": lambda: iter(PAIRS)}
+    return tl.Experiment(network(), DataLoader(PAIRS, 7, shuffle=True), valid, {"loss": error, "epochs": 1})
+
+
+def test_the_command_line_takes_a_module_with_a_loader(tmp_path, call):
+    target = f"{__file__}:experiment"
+    assert call("check", target, "--json")["stats"]["splits"] == {"train": 22, "valid['a']": 22, "valid['b']": 8}
+    trained = call("train", target, "--out", tmp_path, "--preview-ema", 0.5, "--json")
+    scores = call("eval", tmp_path, "--recipe", target, "--ema", 0.5, "--json")
+    assert trained["step"] == 4 and scores == {
+        name: value for name, value in trained["metrics"].items() if "ema" in name
+    }
