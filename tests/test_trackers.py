@@ -20,7 +20,14 @@ from trainlab.lab import trackers
 class Showy(Denoiser):
     def previews(self, batch):
         weight = self.net[0].weight
-        return {"picture": tl.Image(weight), "sound": tl.Audio(weight.flatten(), 8000), "words": tl.Text("<b>so</b>")}
+        return {
+            "picture": tl.Image(weight),
+            "sound": tl.Audio(weight.flatten(), 8000),
+            "words": tl.Text("<b>so</b>"),
+            "spread": tl.Histogram(weight),
+            "nothing": tl.Histogram([float("nan")]),
+            "scores": tl.Table([["<b>\nso", 0.5], [7, float("nan")]] * 51, columns=["text", "score"]),
+        }
 
 
 @pytest.fixture(autouse=True)
@@ -59,6 +66,9 @@ def test_both_trackers_follow_a_run_and_catch_up_afterwards(tmp_path):
     assert board.Images("previews/picture")[-1].encoded_image_string == run.previews()[0].path.read_bytes()
     assert board.Audio("previews/sound")[-1].sample_rate == 8000 and board.Histograms("gradients/net.0.weight")
     assert board.Tensors("previews/words/text_summary")[-1].tensor_proto.string_val == [b"    <b>so</b>\n"]
+    assert board.Histograms("histograms/spread")[-1].histogram_value.num == 64 and board.Images("previews/spread")
+    table = board.Tensors("previews/scores/text_summary")[-1].tensor_proto.string_val[0].decode().splitlines()
+    assert table[:3] == ["    text    score", "    <b> so  0.5", "    7       nan"] and "of 102 rows" in table[-1]
     assert b'"batch_size": 32' in board.Tensors("config/text_summary")[-1].tensor_proto.string_val[0]
 
     records = list(wandb_records(run))
@@ -68,6 +78,10 @@ def test_both_trackers_follow_a_run_and_catch_up_afterwards(tmp_path):
     assert {row["step"]: row["train/loss"] for row in rows if "train/loss" in row} == losses
     kinds = {value for row in rows for key, value in row.items() if key.endswith("_type")}
     assert {"image-file", "audio-file", "table-file", "histogram"} <= kinds
+    assert {sum(row["histograms/spread/values"]) for row in rows if "histograms/spread/values" in row} == {64}
+    table = json.loads(next(tmp_path.glob("trackers/wandb/**/previews/scores_*.table.json")).read_text())
+    assert table["columns"] == ["text", "score"] and table["data"][0] == ["<b>\nso", 0.5]
+    assert "of 102 rows" in table["data"][-1][0]
     starts = [record.run.run_id for record in records if record.HasField("run")]
     assert len(starts) >= 2 and len(set(starts)) == 1
     assert any(item.key == "batch_size" for record in records for item in record.config.update)

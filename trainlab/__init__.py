@@ -15,8 +15,10 @@ if TYPE_CHECKING:
     from .engine.contract.inner import rate_groups as rate_groups
     from .engine.contract.inner import reptile as reptile
     from .engine.contract.previews import Audio as Audio
+    from .engine.contract.previews import Histogram as Histogram
     from .engine.contract.previews import Image as Image
     from .engine.contract.previews import Mel as Mel
+    from .engine.contract.previews import Table as Table
     from .engine.contract.previews import Text as Text
     from .engine.contract.previews import Video as Video
     from .engine.contract.recipe import Loss as Loss
@@ -43,7 +45,7 @@ if TYPE_CHECKING:
 _MODULES = {
     "engine.contract.callbacks": ["Callback", "EarlyStopping", "Plateau", "Training"],
     "engine.contract.inner": ["inner_steps", "private_copy", "rate_groups", "reptile"],
-    "engine.contract.previews": ["Audio", "Image", "Mel", "Text", "Video"],
+    "engine.contract.previews": ["Audio", "Histogram", "Image", "Mel", "Table", "Text", "Video"],
     "engine.contract.recipe": ["Loss", "Phase", "Recipe", "batch_noise", "gather", "progress"],
     "engine.data.order": ["ByLength", "Mix"],
     "engine.data.tar_shards": ["Shards", "ShardWriter"],

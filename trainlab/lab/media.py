@@ -14,7 +14,7 @@ from collections.abc import Sequence
 import PIL.Image
 from IPython.display import HTML, Audio, DisplayObject, Image
 
-from ..engine.contract.previews import COLOURS, SavedPreview
+from ..engine.contract.previews import COLOURS, SavedPreview, table_as_text
 
 _TYPES = {".png": "image/png", ".gif": "image/gif", ".wav": "audio/wav"}
 
@@ -31,10 +31,13 @@ def as_text(text: str | list[tuple[str, str]], tag: str = "code") -> str:
 
 
 def table_html(rows: Sequence[Sequence[object]], header: bool = True) -> str:
-    cell = '<{0} style="text-align:left;vertical-align:top;padding:2px 14px 2px 4px">{1}</{0}>'
+    def cell(tag: str, text: str) -> str:
+        width = min(len(text), 12)  # or a column of long text would squeeze a number onto two lines
+        style = f"text-align:left;vertical-align:top;padding:2px 14px 2px 4px;min-width:{width}ch"
+        return f'<{tag} style="{style}">{as_text(text)}</{tag}>'
+
     lines = (
-        "".join(cell.format("th" if header and not n else "td", as_text(str(value))) for value in row)
-        for n, row in enumerate(rows)
+        "".join(cell("th" if header and not n else "td", str(value)) for value in row) for n, row in enumerate(rows)
     )
     return '<table style="margin:8px 0">' + "".join(f"<tr>{line}</tr>" for line in lines) + "</table>" if rows else ""
 
@@ -58,7 +61,16 @@ def _label(preview: SavedPreview) -> str:
     return f"<div><b>{as_text(preview.name)}</b>{caption}</div>"
 
 
+def _table(preview: SavedPreview) -> str:
+    """A long table scrolls, so that it does not push the other previews out of sight."""
+    table = json.loads(preview.path.read_bytes())
+    note = f'<div style="opacity:.7">{as_text(table["note"])}</div>' if table["note"] else ""
+    return f'<div style="max-height:300px;overflow:auto">{table_html(table_as_text(table))}</div>{note}'
+
+
 def _body(preview: SavedPreview) -> str:
+    if preview.path.suffix == ".json":
+        return _table(preview)
     if (kind := _TYPES.get(preview.path.suffix)) is None:
         if (spans := preview.path.with_suffix(".json")).is_file():
             return as_text(json.loads(spans.read_bytes()), "pre")

@@ -24,7 +24,7 @@ import PIL.Image
 
 from ..engine.base.files import read_json, write_json
 from ..engine.base.locks import try_flock
-from ..engine.contract.previews import SavedPreview
+from ..engine.contract.previews import SavedPreview, table_as_text
 from ..engine.store.reader import RunReader, settings_of
 
 # %% ../../nbs/lab/08_trackers.ipynb #4dd89fa4
@@ -52,14 +52,18 @@ class WandB:
         path, caption = str(preview.path), preview.caption or None
         if preview.path.suffix == ".txt":
             value: Any = self.wandb.Table(["text"], [[preview.path.read_text(encoding="utf-8")]])
+        elif preview.path.suffix == ".json":
+            table = json.loads(preview.path.read_bytes())
+            note = [[f"({table['note']})", *[None] * (len(table["columns"]) - 1)]] if table["note"] else []
+            value = self.wandb.Table(table["columns"], table["rows"] + note, allow_mixed_types=True)
         elif preview.path.suffix == ".gif":
             value = self.wandb.Video(path, caption=caption, format="gif")
         else:
             value = (self.wandb.Audio if preview.path.suffix == ".wav" else self.wandb.Image)(path, caption=caption)
         self.run.log({"step": step, f"previews/{_plain(preview.name)}": value})
 
-    def histograms(self, step: int, found: dict[str, Any]) -> None:
-        values = {f"gradients/{name}": self.wandb.Histogram(np_histogram=tuple(own)) for name, own in found.items()}
+    def histograms(self, step: int, found: dict[str, Any], section: str = "gradients") -> None:
+        values = {f"{section}/{name}": self.wandb.Histogram(np_histogram=tuple(own)) for name, own in found.items()}
         self.run.log({"step": step, **values})
 
     def checkpoint(self, step: int, folder: Path) -> None:
@@ -101,6 +105,8 @@ class TensorBoard:
         name, content = f"previews/{preview.name}", preview.path.read_bytes()
         if preview.path.suffix == ".txt":
             return self._text(name, content.decode(), step)
+        if preview.path.suffix == ".json":
+            return self._text(name, _lined_up(json.loads(content)), step)
         if preview.path.suffix == ".wav":
             with wave.open(str(preview.path)) as sound:
                 facts = dict(
@@ -119,14 +125,21 @@ class TensorBoard:
             value = Summary.Value(tag=name, image=image)
         self.writer.file_writer.add_summary(Summary(value=[value]), step)
 
-    def histograms(self, step: int, found: dict[str, Any]) -> None:
+    def histograms(self, step: int, found: dict[str, Any], section: str = "gradients") -> None:
         for name, (counts, edges) in found.items():
             middles = (np.array(edges[1:]) + edges[:-1]) / 2
             moments = (sum(counts), middles @ counts, middles**2 @ counts)
-            self.writer.add_histogram_raw(f"gradients/{name}", edges[0], edges[-1], *moments, edges[1:], counts, step)
+            self.writer.add_histogram_raw(f"{section}/{name}", edges[0], edges[-1], *moments, edges[1:], counts, step)
 
     def close(self, failed: bool) -> None:
         self.writer.close()
+
+
+def _lined_up(table: dict[str, Any]) -> str:
+    rows = [[" ".join(cell.splitlines()) for cell in row] for row in table_as_text(table)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return "\n".join([*lines, table["note"]])
 
 # %% ../../nbs/lab/08_trackers.ipynb #405d9cf7
 def _new_lines(path: Path, cursor: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -144,6 +157,14 @@ def _new_lines(path: Path, cursor: dict[str, Any]) -> Iterator[dict[str, Any]]:
             cursor[path.name] = cursor.get(path.name, 0) + len(line)
 
 
+def _copy_preview(tracker: Any, step: int, preview: SavedPreview) -> None:
+    """A histogram goes as its picture and as its counts, from which a tracker draws its change over time."""
+    tracker.preview(step, preview)
+    if preview.path.suffix == ".png" and (file := preview.path.with_suffix(".json")).is_file():
+        histogram = json.loads(file.read_bytes())
+        tracker.histograms(step, {preview.name: (histogram["counts"], histogram["edges"])}, "histograms")
+
+
 def _copy_new(run: RunReader, tracker: Any, extras: list[str], cursor: dict[str, Any]) -> None:
     for row in _new_lines(run.directory.metrics_file, cursor):
         step = row.pop("step")
@@ -158,7 +179,7 @@ def _copy_new(run: RunReader, tracker: Any, extras: list[str], cursor: dict[str,
     for step in (step for step in run.preview_steps if step >= cursor.get("previews", 0)):
         previews = run.previews(step)  # a callback's may have come before the recipe's
         for preview in previews[cursor.get("previews sent", len(previews)) if step == cursor.get("previews") else 0 :]:
-            tracker.preview(step, preview)
+            _copy_preview(tracker, step, preview)
         cursor["previews"], cursor["previews sent"] = step, len(previews)
     for step in run.checkpoints if "checkpoints" in extras else ():
         if step > cursor.get("checkpoints", 0):

@@ -19,7 +19,7 @@ import numpy as np
 from torch import Tensor
 
 from ..base.config import nearest, real_number, whole_number
-from .previews import Preview
+from .previews import KINDS, as_preview
 from .recipe import Recipe, overrides
 from .settings import badness, monitored_name
 
@@ -64,19 +64,21 @@ class Training:
         """Write a checkpoint of this step, which is never pruned."""
         self._requests["save"] = True
 
-    def log(self, values: Mapping[str, float | Tensor | Preview]) -> None:
-        """Add numbers to this step's row of the history, and previews such as `tl.Image` to its previews."""
+    def log(self, values: Mapping[str, Any]) -> None:
+        """Add numbers to this step's row of the history, and previews such as `tl.Image` or figures to its previews."""
         for name, value in values.items():
             if not isinstance(name, str) or name in ("step", "event"):
                 raise ValueError(f"{name!r} cannot name a metric. Use text such as 'train/temperature'.")
             if isinstance(value, Tensor) and value.numel() == 1:
                 self._logged[name] = value.detach().clone()  # reading it now would mean waiting for its GPU
-            elif isinstance(value, Preview | Real | np.bool_):
+            elif isinstance(value, Real | np.bool_):
                 self._logged[name] = value
+            elif (preview := as_preview(value)) is not None:
+                self._logged[name] = preview
             else:
                 raise ValueError(
                     f"training.log got {name!r}: {value!r:.80}, which is neither one number nor a preview. "
-                    "Log its mean, or wrap it in tl.Image, tl.Audio, tl.Mel, tl.Text or tl.Video."
+                    f"Log its mean, or one of {KINDS}."
                 )
 
 # %% ../../../nbs/engine/contract/04_callbacks.ipynb #861e77ed

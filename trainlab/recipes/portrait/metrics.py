@@ -66,6 +66,6 @@ def previews_of(generator: Generator, batch: Batch, refine: bool) -> dict[str, P
     ]
     caption = f"rows: source, driving, warped (generated), {'refined (generated), ' * refine}flow"
     return {
-        "frames": Image(torch.cat(lines), columns=len(flow), caption=caption),
-        "clip": Video(generator(glide(generator, few, frames), refine).result, caption="generated"),
+        "frames": Image(torch.cat(lines), span=(0, 1), columns=len(flow), caption=caption),
+        "clip": Video(generator(glide(generator, few, frames), refine).result, span=(0, 1), caption="generated"),
     }
