@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator, PartialState
 from accelerate.state import AcceleratorState
+from matplotlib.figure import Figure
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.distributed import init_process_group
 from toys import Denoiser, Points, eventually, processes_of, snapshot
@@ -122,12 +123,13 @@ def test_an_accelerate_loop_is_distributed_and_is_a_run_like_any_other(tmp_path,
         dist.init_process_group("gloo")
         with multiprocessing.Pool(1) as pool:  # which ends its process with SIGTERM
             pool.apply_async(time.sleep, [60]), time.sleep(0.2)
-        tl.log({"other": Accelerator(mixed_precision="bf16", cpu=True).num_processes})
+        tl.log({"other": Accelerator(mixed_precision="bf16", cpu=True).num_processes, "plot": Figure()})
         return tl.stopping(), os.getpid()
 
     again = tl.launch(alone, out=out, overwrite=True)
     assert again.status == "finished" and again.result[0] is False and again.result[1] != os.getpid()
-    assert again.rows() == {1: {"other": 1}} and not again.previews() and len(list(out.rglob("mine.txt"))) == 3
+    assert again.rows() == {1: {"other": 1}} and len(list(out.rglob("mine.txt"))) == 3
+    assert again.preview_steps == [1] and [one.name for one in again.previews()] == ["plot"]
 
 
 def test_a_background_loop_stops_at_the_same_step_on_every_rank(tmp_path, capfd):

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ..base.config import whole_number
 from ..base.files import append_text, write_json
-from ..contract.previews import Preview, save_previews
+from ..contract.previews import KINDS, Preview, as_preview, save_previews
 from ..store.directory import RunDirectory, delete_replaced
 from ..store.history import row_line
 from ..store.writer import Disk
@@ -51,11 +51,11 @@ def checked_entries(values: Any, step: Any) -> tuple[dict[str, Any], int | None]
             raise ValueError(f"{name!r} cannot name a metric. Use text such as 'train/loss'.")
         if name == "step":
             continue
-        entries[name] = value if _is_number(value) or isinstance(value, Preview) else None
+        entries[name] = value if _is_number(value) else as_preview(value)
         if entries[name] is None:
             raise ValueError(
                 f"tl.log got {name!r}: {value!r:.80}, which is neither one number nor a preview. "
-                "Log its mean, or wrap it in tl.Image, tl.Audio, tl.Mel, tl.Text or tl.Video."
+                f"Log its mean, or give one of: {KINDS}."
             )
     return entries, steps.pop() if steps else None
 
