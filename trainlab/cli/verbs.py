@@ -28,9 +28,9 @@ from ..engine.data.data_loaders import Sampled
 from ..engine.data.loading import join_of
 from ..engine.data.sources import as_source, by_name, title_of
 from ..engine.data.streams import Stream
+from ..engine.session.arguments import builtin_of, drift
 from ..engine.session.experiment import Experiment, Stages
 from ..engine.session.fit import fit
-from ..engine.session.rebuild import builtin_of, drift
 from ..engine.session.run import Run
 from ..engine.store.directory import RunDirectory, step_folders
 

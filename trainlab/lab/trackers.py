@@ -25,6 +25,7 @@ import PIL.Image
 from ..engine.base.files import read_json, write_json
 from ..engine.base.locks import try_flock
 from ..engine.contract.previews import SavedPreview, table_as_text
+from ..engine.store.checkpoints import Checkpoints
 from ..engine.store.reader import RunReader, settings_of
 
 # %% ../../nbs/lab/08_trackers.ipynb #4dd89fa4
@@ -69,6 +70,8 @@ class WandB:
     def checkpoint(self, step: int, folder: Path) -> None:
         artifact = self.wandb.Artifact(f"checkpoint-{self.run.id}", "model", metadata={"step": step})
         artifact.add_dir(str(folder))
+        for base in Checkpoints(folder.parent).base_files(step):  # W&B uploads equal files only once
+            artifact.add_file(str(base), policy="immutable", skip_cache=True)
         self.run.log_artifact(artifact, aliases=["latest", f"step-{step}"])
 
     def close(self, failed: bool) -> None:

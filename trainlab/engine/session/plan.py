@@ -26,8 +26,8 @@ from ..contract.callbacks import Callback, PatientCallback, describe_callbacks
 from ..contract.modules import model_of
 from ..contract.recipe import Recipe, modifications, overrides
 from ..contract.settings import settings_at
+from .arguments import builtin_of
 from .comparing import compare_with_run, identify_call, read_start, rewind
-from .rebuild import builtin_of
 from ..store.checkpoints import Base, Checkpoints
 from ..store.directory import FORMAT, set_aside, step_folders
 from ..store.history import append_start

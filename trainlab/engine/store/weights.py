@@ -141,6 +141,7 @@ def load_state(path: Path, mapped: bool = False, with_base: bool = True) -> dict
     @cache
     def load_base(name: str) -> dict[str, Any]:
         folder = path.parent / "checkpoints" if path.name == "initial.safetensors" else path.absolute().parent.parent
+        folder = path.parent if base_file(path.parent, name).is_file() else folder  # as in a tracker's copy
         if not (file := base_file(folder, name)).is_file():
             raise FileNotFoundError(
                 f"{path} holds only what was trained, and the other weights are in {file}, which is missing. "
