@@ -18,6 +18,10 @@ from trainlab.lab import trackers
 
 
 class Showy(Denoiser):
+    def __init__(self):
+        super().__init__()
+        self.net[3].bias.requires_grad_(False)
+
     def previews(self, batch):
         weight = self.net[0].weight
         return {
@@ -85,7 +89,8 @@ def test_both_trackers_follow_a_run_and_catch_up_afterwards(tmp_path):
     starts = [record.run.run_id for record in records if record.HasField("run")]
     assert len(starts) >= 2 and len(set(starts)) == 1
     assert any(item.key == "batch_size" for record in records for item in record.config.update)
-    assert any(entry.path == "weights.safetensors" for record in records for entry in record.artifact.manifest.contents)
+    uploaded = {entry.path for record in records for entry in record.artifact.manifest.contents}
+    assert {"weights.safetensors", next(tmp_path.glob("checkpoints/base-*")).name} <= uploaded
 
 
 def test_sync_sends_everything_to_a_new_destination(tmp_path, monkeypatch):
