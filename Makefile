@@ -36,6 +36,7 @@ export: $(READY)
 	grep -rl --include='*.ipynb' '"output_type"' nbs | xargs -r $(BIN)/jupyter nbconvert --clear-output
 	$(BIN)/nbdev-clean
 	$(BIN)/nbdev-export
+	cd template && ../$(BIN)/nbdev-clean && ../$(BIN)/nbdev-export && rm my_project/_modidx.py
 	@touch $(READY)  # nbdev writes pyproject.toml again, unchanged, which is no reason to reinstall
 
 bench: $(READY) .venv/peers

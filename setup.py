@@ -1,5 +1,6 @@
 """Packaging: the metadata and requirements are in settings.ini, the version in trainlab/__init__.py."""
 
+import shutil
 from configparser import ConfigParser
 from pathlib import Path
 
@@ -17,13 +18,15 @@ extras["dev"] = sorted({package for name in tested for package in extras[name]})
 
 
 class WithStarters(build_py):
-    """The experiments travel in the wheel, for `trainlab new`."""
+    """The experiments and the project's template travel in the wheel, for `trainlab new`."""
 
     def run(self) -> None:
         super().run()
         self.mkpath(folder := str(Path(self.build_lib, "trainlab", "starters")))
         for notebook in sorted(here.glob("nbs/experiments/*.ipynb")):
             self.copy_file(str(notebook), folder)
+        leftovers = shutil.ignore_patterns(".*", "__pycache__", "_modidx.py", "runs")
+        shutil.copytree(here / "template", Path(folder).with_name("template"), ignore=leftovers, dirs_exist_ok=True)
 
 
 setup(

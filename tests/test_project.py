@@ -56,20 +56,27 @@ def test_help_and_new_answer_without_torch(tmp_path):
 import sys
 from trainlab.cli.main import main
 assert main(["--help"]) == main(["new"]) == main(["new", "speech"]) == 0 and main(["new"]) == 2
+assert main(["new", "--project", "mine"]) == 0 and main(["new", "--project", "torch"]) == 2
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
-    assert sorted(file.name for file in tmp_path.iterdir()) == ["first_recipe.ipynb", "speech.ipynb"]
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["first_recipe.ipynb", "mine", "speech.ipynb"]
 
 
 def test_a_wheel_built_from_the_sdist_is_complete(tmp_path):
     ignored = shutil.ignore_patterns(".*", "runs", "__pycache__", "_site", "build", "dist", "*.egg-info")
     source = shutil.copytree(ROOT, tmp_path / "source", ignore=ignored)
     subprocess.run([sys.executable, "-m", "build", "--no-isolation", "-x", source], check=True, capture_output=True)
-    names = set(zipfile.ZipFile(next(source.glob("dist/*.whl"))).namelist())
+    names = set((wheel := zipfile.ZipFile(next(source.glob("dist/*.whl")))).namelist())
     wanted = {str(file.relative_to(ROOT)) for file in ROOT.glob("trainlab/**/*.py")} | {"trainlab/py.typed"}
     wanted |= {f"trainlab/starters/{file.name}" for file in ROOT.glob("nbs/experiments/*.ipynb")}
     assert wanted <= names and any(name.endswith("LICENSE") for name in names)
+
+    wheel.extractall(tmp_path / "installed")
+    for home, project in ((tmp_path / "installed", tmp_path / "a"), (ROOT, tmp_path / "b")):
+        words = [sys.executable, "-m", "trainlab", "new", "--project", "mine", "--out", project]
+        subprocess.run(words, cwd=home, check=True)
+    assert subprocess.run(["diff", "-r", "a", "b"], cwd=tmp_path).returncode == 0 and (tmp_path / "a/mine").is_dir()
 
 
 def test_the_benchmarks_still_import():

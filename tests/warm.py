@@ -75,7 +75,7 @@ def start(*arguments):
     if not (
         enabled
         and words[0] == sys.executable
-        and (words[first] in ("-c", "-m") or words[first].endswith(".py"))
+        and (words[first] in ("-c", "-m") or (first and os.path.isfile(os.path.join(folder, words[first]))))
         and len(os.fsencode(" ".join(words))) < ROOM
         and environment.get("CUDA_VISIBLE_DEVICES") == ""
         and os.path.isdir(folder)

@@ -31,6 +31,7 @@ Train generative models, on one CPU or many GPUs.
   trainlab watch RUN                             follow a run from any terminal
   trainlab report RUN [--out FILE]               one self-contained HTML file
   trainlab new [RECIPE] [--out FILE]             a starter notebook; without RECIPE, for a model of your own
+  trainlab new --project NAME [--out DIR]        a small nbdev project, which exports the package NAME
   trainlab doctor                                versions, devices, extras and a trial launch
 
 RECIPE is segmentation, text, speech, image, portrait, or module:function for your own. RUN is the --out of a training.
