@@ -24,7 +24,6 @@ from torch.utils.data import default_collate
 from ..base.presets import Preset
 from ..base.processes import Group
 from ..base.seeds import derive_seed
-from .previews import Preview
 
 # %% ../../../nbs/engine/contract/00_recipe.ipynb #83debedf
 @dataclass
@@ -111,7 +110,7 @@ class Recipe(nn.Module):
         """Join examples into a batch. It may run in a data worker, so it should not use the networks."""
         return collate(items)
 
-    def previews(self, batch: Any) -> Mapping[str, Preview]:
+    def previews(self, batch: Any) -> Mapping[str, Any]:
         """Samples to show, from the same few examples and the same noise each time."""
         return {}
 

@@ -52,7 +52,7 @@ def begin_epoch(iterable: Any, epoch: int) -> None:
 
 
 def iterate(iterable: Any) -> Iterator[Any]:
-    return iter(iterable if hasattr(iterable, "__iter__") else iterable())
+    return iter(iterable if hasattr(type(iterable), "__iter__") else iterable())
 
 
 def _convert_one(convert: Any, items: list[Any]) -> Any:
