@@ -18,7 +18,6 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores, and waiting threads would spin
     os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
 
-warm.install()
 all_children = psutil.Process.children
 
 
@@ -35,6 +34,12 @@ def name_of(process):
 psutil.Process.children = children_without_servers
 
 
+@pytest.fixture(autouse=True, scope="session")
+def warm_starts():
+    """Not at import, or xdist's own workers would start warm, and could start nothing cold."""
+    warm.install()
+
+
 @pytest.fixture(autouse=True)
 def warm_unless_marked_cold(request):
     warm.enabled = request.node.get_closest_marker("cold") is None
@@ -45,6 +50,17 @@ def warm_unless_marked_cold(request):
 @pytest.fixture(autouse=True, scope="session")
 def own_cache(tmp_path_factory):
     os.environ["TRAINLAB_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def one_thread():
+    """The number of threads changes how sums round, and Adam magnifies that where a gradient should be zero."""
+    import torch
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture

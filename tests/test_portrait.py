@@ -116,7 +116,7 @@ def test_each_other_stage_resumes_bit_for_bit(data, trained, tmp_path, stage):
     assert_same_run(fit("resumed", 2), fit("whole", 2))
 
 
-def test_two_processes_with_one_task_each_equal_one_with_both(data, trained, tmp_path):
+def test_two_processes_with_one_task_each_equal_one_with_both(data, trained, tmp_path, one_thread):
     def fit(processes):
         setup = experiment(data, **TINY, stage="meta", init_from=stage_of(trained, "full"), adversarial_weight=1)
         return setup.fit(out=tmp_path / str(processes), steps=2, processes=processes, log_every=1)
