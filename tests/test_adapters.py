@@ -121,6 +121,19 @@ def test_exports_and_forks_stand_alone(tmp_path):
         assert sorted(file.keys()) == ["head.bias", "head.weight"]
     with pytest.raises(ValueError, match="only the weights that were trained.*body.weight"):
         tl.load(small, into=Adapted(seed=1))
+    with pytest.warns(UserWarning, match="another precision"):
+        tl.load(small, into=Adapted(seed=1).bfloat16())
+
+
+def test_weights_are_not_loaded_under_a_merged_adapter(tmp_path):
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(nn.Sequential(nn.Linear(200, 2)), peft.LoraConfig(r=2, target_modules=["0"]))
+    run = tl.fit(model, DATA, DATA, loss=lambda model, batch: model(batch).square().mean(), out=tmp_path, steps=9)
+    model.merge_adapter()
+    with pytest.raises(ValueError, match="merged into its base.*unmerge_adapter"):
+        run.validate(DATA)
+    model.unmerge_adapter()
+    assert run.validate(DATA)["valid/loss"] == run.latest["valid/loss"]
 
 
 def test_a_damaged_base_is_named_and_a_deleted_one_is_written_again(tmp_path):

@@ -295,3 +295,100 @@ def test_the_command_line_takes_a_module_with_a_loader(tmp_path, call):
     assert trained["step"] == 4 and scores == {
         name: value for name, value in trained["metrics"].items() if "ema" in name
     }
+
+
+def test_epochs_follow_a_sampler_that_changes_and_counts_them_itself(tmp_path):
+    class Curriculum:
+        epoch = 0
+
+        def __iter__(self):
+            self.epoch += 1
+            return iter(range(2 * self.epoch))
+
+        def __len__(self):
+            return 2 * self.epoch
+
+    tl.fit(recipe := Recorder(), DataLoader(range(9), 2, sampler=Curriculum()), out=tmp_path, epochs=3)
+    assert recipe.seen == [[0, 1], [0, 1], [2, 3], [0, 1], [2, 3], [4, 5]]
+
+
+def test_a_data_set_that_only_a_worker_can_read(tmp_path):
+    class Opened:
+        def __len__(self):
+            return len(PAIRS)
+
+        def __getitem__(self, index):
+            return self.file[index]
+
+    def open_file(worker):
+        torch.utils.data.get_worker_info().dataset.file = PAIRS
+
+    loader = DataLoader(Opened(), 8, num_workers=1, worker_init_fn=open_file)
+    for epochs in (1, 2):
+        run = tl.fit(network(), loader, loader, loss=error, out=tmp_path, epochs=epochs, lr=0.01)
+    torch.testing.assert_close(run.weights(), plain_loop(loader, 2))
+
+
+def test_examples_that_are_only_ever_loaded_one_at_a_time(tmp_path):
+    loader = DataLoader([(X[:size], X[:size, :1]) for size in range(1, 12)], batch_size=1)
+    for epochs in (1, 2):
+        run = tl.fit(network(), loader, loader, loss=error, out=tmp_path, epochs=epochs, lr=0.01)
+    torch.testing.assert_close(run.weights(), plain_loop(loader, 2))
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_collator_that_makes_its_generator_late_resumes_exactly(workers, is_stream, tmp_path):
+    class Masking:
+        """It makes one in each process, as the collators of transformers do when they have a seed."""
+
+        process = None
+
+        def __call__(self, items):
+            if self.process != os.getpid():
+                self.process, self.generator = os.getpid(), torch.Generator().manual_seed(3)
+            return torch.randint(1000, (len(items),), generator=self.generator)
+
+    class Endless(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(range(10**9))
+
+    def seen(out, steps):
+        loader = DataLoader(Endless() if is_stream else range(40), 4, collate_fn=Masking(), num_workers=workers)
+        tl.fit(recipe := Recorder(), loader, out=tmp_path / out, steps=steps)
+        return recipe.seen
+
+    unbroken = seen("unbroken", 6)
+    assert seen("broken", 2) + seen("broken", 6) == unbroken and len(set(map(tuple, unbroken))) == 6
+
+
+@pytest.mark.parametrize(("micro_batch", "is_weighted", "warns"), [(2, False, 1), (2, True, 0), (None, False, 0)])
+def test_a_mean_over_tokens_needs_its_weight_once_batches_are_cut(micro_batch, is_weighted, warns, tmp_path):
+    def padded(rows):
+        return {"labels": nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-100)}
+
+    def over_tokens(model, batch):
+        labels = batch["labels"]
+        loss = nn.functional.cross_entropy(model(labels.clamp(min=0)).mT, labels)
+        return tl.Loss(loss, (labels != -100).sum()) if is_weighted else loss
+
+    loader = DataLoader([torch.arange(length) for length in (2, 2, 7, 7)], 4, collate_fn=padded)
+    with warnings.catch_warnings(action="ignore"):
+        run = tl.fit(nn.Embedding(7, 7), loader, loss=over_tokens, out=tmp_path, steps=3, micro_batch=micro_batch)
+    assert ["tl.Loss(loss, weight=n)" in text for text in run.warnings] == [True] * warns
+
+
+def test_a_compiled_module_keeps_the_plain_ones_names(tmp_path):
+    loader = DataLoader(PAIRS, 11)
+    for epochs in (1, 2):
+        run = tl.fit(
+            torch.compile(network(), backend="eager"), loader, loss=error, out=tmp_path, epochs=epochs, lr=0.01
+        )
+    torch.testing.assert_close(run.load(into=network()).state_dict(), plain_loop(loader, 2))
+
+
+def test_columns_and_lists_of_loaders_are_not_taken_for_examples_in_silence(tmp_path):
+    with pytest.raises(ValueError, match="valid holds several loaders.*dict"):
+        tl.fit(Recorder(), X, [DataLoader(X), DataLoader(X)], out=tmp_path, steps=1)
+    with pytest.warns(UserWarning, match="taken as 2 examples.*TensorDataset"):
+        tl.fit(Recorder(), (X, 2 * X), out=tmp_path, steps=1)

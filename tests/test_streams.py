@@ -311,3 +311,25 @@ def test_epochs_replay_and_streams_that_cannot_work(tmp_path, monkeypatch):
     assert run.step == 12 and tl.check(Numbers(), lambda: iter([1] * 9), lr=0.1)
     with pytest.raises(ValueError, match="stream.*replayed"):
         run.replay(3)
+
+
+def test_a_loaders_batches_are_not_batched_again(tmp_path):
+    loader = DataLoader(torch.arange(48), 6, shuffle=True, num_workers=1)
+
+    def cycled():
+        while True:
+            yield from loader
+
+    def one_by_one():
+        return (number for batch in loader for number in batch)
+
+    for data, size in ((cycled, 6), (one_by_one, 32)):
+        tl.fit(recipe := Recorder(), data, out=tmp_path / data.__name__, steps=16)
+        assert np.shape(recipe.seen) == (16, size) and first_two_epochs(recipe.seen) == [ALL, ALL]
+
+
+def test_a_chain_of_which_only_one_link_divides_itself(tmp_path):
+    tl.fit(recipe := Numbers(), Divided() + Naive(), out=tmp_path, epochs=1, batch_size=8, workers=2)
+    assert first_two_epochs(recipe.seen) == [ALL, ALL]
+    with pytest.raises(tl.RunFailed, match="chains streams that divide themselves"):
+        tl.fit(Numbers(), Divided() + Naive(), out=tmp_path / "ranks", steps=1, processes=2)

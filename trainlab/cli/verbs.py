@@ -54,6 +54,11 @@ def users_function(target: str) -> Callable[..., Any]:
         module = import_module(Path(where).stem if is_file else where)
     except ModuleNotFoundError as error:
         raise ValueError(f"{target} cannot be imported: {error}. Run trainlab from the module's folder.") from None
+    except ImportError as error:
+        if not is_file or "relative import" not in str(error):
+            raise
+        inside = f"{Path(where).absolute().parent.name}.{Path(where).stem}:{name}"
+        raise ValueError(f"{where} is part of a package. Name it as a module, such as {inside}.") from None
     if not callable(function := getattr(module, name, None)):
         known = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
         raise ValueError(f"{where} has no function {name}. {nearest(name, known)}")

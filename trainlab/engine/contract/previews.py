@@ -74,12 +74,16 @@ _GUESS = _NotGiven((0, 1))
 
 
 def span_of(array: np.ndarray, given: tuple[float, float] = _GUESS) -> tuple[float, float]:
-    """The span that was given, or else whichever of (0, 1) and (-1, 1) suits the values."""
+    """The span that was given, or else one that suits the values: for floats, (0, 1), (-1, 1) or (0, 255)."""
     if not isinstance(given, _NotGiven):
         return given
-    if array.dtype.kind != "f" or not (values := array[np.isfinite(array)]).size:
+    if array.dtype.kind != "f":  # such as a map of classes
+        return 0, int(array.max(initial=1))
+    if not (values := array[np.isfinite(array)]).size:
         return 0, 1
     dark, bright = np.quantile(values, [0.01, 0.99])
+    if values.min() >= 0 and bright > 16:
+        return 0, 255
     return (-1, 1) if values.min() < -0.75 or dark < -max(0.2, bright / 3) else (0, 1)
 
 # %% ../../../nbs/engine/contract/01_previews.ipynb #6d3c3e90
@@ -139,7 +143,8 @@ class Image(Preview):
             return PIL.Image.fromarray(grid([np.asarray(x.convert("RGB")) for x in self.data], self.columns))
         array = _array(self.data)
         span = span_of(array, self.span)
-        pictures = [to_pixels(item, span) for item in (array if array.ndim == 4 else [array])]
+        is_grey_batch = array.ndim == 3 and not {array.shape[0], array.shape[-1]} & {1, 3, 4}
+        pictures = [to_pixels(item, span) for item in (array if array.ndim == 4 or is_grey_batch else [array])]
         return PIL.Image.fromarray(grid(pictures, self.columns))
 
     def save(self, path: Path) -> None:
@@ -412,6 +417,13 @@ def _checked(previews: Mapping[str, Any]) -> dict[str, Preview]:
     return checked
 
 
+def _save_one(name: str, preview: Preview, path: Path) -> None:
+    try:
+        preview.save(path)
+    except ValueError as error:
+        raise ValueError(f"The preview {name!r} cannot be saved. {error}") from error
+
+
 def save_previews(previews: Mapping[str, Any], folder: Path) -> None:
     """Write `previews`, which `as_preview` must know, into `folder`, beside any of other names that are there."""
     previews = _checked(previews)
@@ -425,7 +437,7 @@ def save_previews(previews: Mapping[str, Any], folder: Path) -> None:
                     shutil.copyfile(details, aside / f"{file}.json")
                 shutil.copyfile(preview.path, aside / (file := file + preview.path.suffix))
             else:
-                preview.save(aside / (file := file + preview.suffix))
+                _save_one(name, preview, aside / (file := file + preview.suffix))
             index.append({"name": str(name), "file": file, "caption": preview.caption})
         (aside / "index.json").write_text(json.dumps(index, indent=1))
 

@@ -224,7 +224,7 @@ class Default(int):
     """A default of `fit` that gives way to a `DataLoader`'s own value. The same number, given on purpose, does not."""
 
 
-EpochSize = Callable[[], int]  # gives the number of examples
+EpochSize = Callable[[float], float]  # gives the number of examples in so many epochs
 
 
 def _total_steps(steps: Any, epochs: Any, examples: EpochSize, batch_size: int) -> int:
@@ -232,7 +232,7 @@ def _total_steps(steps: Any, epochs: Any, examples: EpochSize, batch_size: int) 
         raise ValueError(f"Give exactly one of steps and epochs; got steps={steps} and epochs={epochs}.")
     if steps is not None:
         return whole_number("steps", steps, 1)
-    return math.ceil(round(real_number("epochs", epochs) * examples(), 6) / batch_size)
+    return math.ceil(round(examples(real_number("epochs", epochs)), 6) / batch_size)
 
 
 def _in_steps(value: Any, examples: EpochSize, batch_size: int) -> Any:

@@ -6,7 +6,9 @@
 __all__ = ['LoaderOptions', 'options_of', 'sampled_epoch', 'refuse_divided', 'Sampled']
 
 # %% ../../../nbs/engine/data/04_data_loaders.ipynb #4a881c8f
+import copy
 import hashlib
+import math
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -16,10 +18,10 @@ from typing import Any, cast
 from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, Subset, default_collate
 
-from ..base.seeds import OwnGenerators, seed_all
+from ..base.seeds import OwnGenerators, borrowed_generators, seed_all
 from ..contract.borrowing import only_looking
 from .digests import digest_of
-from .loading import FIRST_EXAMPLES, Collated
+from .loading import FIRST_EXAMPLES, Collated, become_worker, worker_options
 
 # %% ../../../nbs/engine/data/04_data_loaders.ipynb #f9a754a8
 @dataclass
@@ -69,6 +71,16 @@ _PYTORCHS_SAMPLERS = (
     torch_data.DistributedSampler,
 )
 _MOST_BATCHES = 100_000  # that are looked at before training, since a sampler may be endless
+_MOST_KEYS = 5_000_000  # that are counted to turn epochs into steps
+
+
+def _is_readable(examples: Subset[Any]) -> bool:
+    try:
+        with only_looking(examples.dataset):
+            examples[0]
+    except Exception:
+        return False
+    return True
 
 
 class Sampled(Collated):
@@ -84,16 +96,27 @@ class Sampled(Collated):
         self.is_pytorchs = is_batched_by_pytorch and type(self.sampler.sampler) in _PYTORCHS_SAMPLERS
         if is_batched_by_pytorch:
             self.options.batch_size = self.sampler.batch_size
-        with only_looking(self.sampler), closing(sampled_epoch(self.sampler, seed, 0)) as epoch:
+        self._samplers = (self.sampler, getattr(self.sampler, "sampler", None))
+        with only_looking(self._samplers), closing(sampled_epoch(self.sampler, seed, 0)) as epoch:
             batches = [list(keys) for keys in islice(epoch, FIRST_EXAMPLES)]
             rest = () if self.is_pytorchs else islice(epoch, _MOST_BATCHES)
             self._sizes = [len(keys) for keys in chain(batches, rest)]
         if not any(self._sizes):
             raise ValueError(f"{name} yields no batch. Give it more examples, a smaller batch_size or drop_last=False.")
-        if self.options.batch_size:
-            self._first_keys = list(chain(*batches))[: max(FIRST_EXAMPLES, self.options.batch_size)]
-        else:  # examples from two such batches may not fit together
-            self._first_keys = next(filter(None, batches))
+        self._first: Any = Subset(self.dataset, next(filter(None, batches)))  # two batches may not fit together
+        if self.options.workers and self.worker_init and not _is_readable(self._first):
+            self._first = self._read_in_a_worker(self._first)
+
+    def _read_in_a_worker(self, examples: Subset[Any]) -> list[Any]:
+        """For a data set whose files are opened by the loader's `worker_init_fn`."""
+
+        def start(number: int) -> None:
+            become_worker(self.dataset, self.worker_init, number, self.options.workers)
+            seed_all(self.seed, "first examples")
+
+        with borrowed_generators():
+            seed_all(self.seed, "worker")
+            return list(DataLoader(examples, batch_size=None, **worker_options(1, start)))
 
     @property
     def batch_size(self) -> int:
@@ -128,13 +151,24 @@ class Sampled(Collated):
         except TypeError:
             raise ValueError(f"The sampler of {self.name} does not seem to end. Give steps, not epochs.") from None
 
+    def steps_in(self, epochs: float) -> float:
+        """A sampler of the user's may give each epoch another length, so we count them, as long as that is quick."""
+        first = self.steps_per_epoch()
+        if self.is_pytorchs or len(self._sizes) >= _MOST_BATCHES:
+            return epochs * first
+        counted = min(math.ceil(epochs), max(2, _MOST_KEYS // sum(self._sizes)))
+        with only_looking(self._samplers):
+            lengths = [sum(1 for _ in self._epoch(epoch)) for epoch in range(counted)]
+        return sum(lengths) + (epochs - counted) * lengths[-1]
+
     def first_examples(self) -> Collated:
-        return Collated(Subset(self.dataset, self._first_keys), self.collate)
+        is_kept = isinstance(self._first, list)  # then it is copied, since `collate` may change the examples
+        return Collated(copy.deepcopy(self._first) if is_kept else self._first, self.collate)
 
     def one_epoch(self) -> list[list[Any]]:
         """The batches for a validation, which are the same each time."""
         self.steps_per_epoch()  # refuses an endless sampler
-        with only_looking(self.sampler):
+        with only_looking(self._samplers):
             return [list(keys) for keys in sampled_epoch(self.sampler, self.seed, 0)]
 
     def batches_from(self, step: int) -> Iterator[list[Any]]:

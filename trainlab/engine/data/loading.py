@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['FIRST_EXAMPLES', 'Part', 'cut', 'deal', 'become_worker', 'worker_options', 'Collated', 'join_of', 'generators_of',
-           'Loader', 'Microbatch', 'Batch', 'tensors_in', 'to_device', 'try_batch']
+           'Loader', 'Microbatch', 'Batch', 'tensors_in', 'count_labels', 'to_device', 'try_batch']
 
 # %% ../../../nbs/engine/data/01_loading.ipynb #a95ad2ea
 import copy
@@ -135,6 +135,7 @@ class Loader(Dataset[Any]):
         has_own_collate = own.collate is not None or overrides(self.recipe, Recipe, "collate")
         self._is_plain = type(own.dataset) in (list, torch.Tensor) and not has_own_collate
         self._generators = generators_of(self.data, self.recipe)
+        self._process: int | None = None  # in which a batch was last loaded
 
     def progress(self, part: Part) -> Progress:
         """Where `part` lies in its step's batch, or in the validation set."""
@@ -144,9 +145,18 @@ class Loader(Dataset[Any]):
     def __getitem__(self, part: Part | list[Part]) -> Any:
         if isinstance(part, list):
             return [(one, self[one]) for one in part]
-        dataset = self._own.dataset
         if self._is_plain:
-            return collate([dataset[index] for index in part.indices])
+            return collate([self._own.dataset[index] for index in part.indices])
+        batch = self._load(part)
+        if self._process != os.getpid():  # a generator may be made on its first use in each process, so we look again
+            self._process, known = os.getpid(), self._generators
+            self._generators = generators_of(self.data, self.recipe)
+            if not self._generators.are_those_of(known):
+                return self._load(part)
+        return batch
+
+    def _load(self, part: Part) -> Any:
+        dataset = self._own.dataset
         key = (self.settings.seed, "data", part.purpose, part.step if part.purpose == "train" else 0, part.offset)
         seed_all(*key)
         with at(self.progress(part)), self._generators.seeded(*key):
@@ -185,6 +195,17 @@ def tensors_in(batch: Any) -> Iterator[torch.Tensor]:
             yield from tensors_in(item)
     elif is_dataclass(batch) and not isinstance(batch, type):
         yield from tensors_in([getattr(batch, field.name) for field in fields(batch)])
+
+
+def count_labels(batch: Any) -> int | None:
+    """How many tokens a batch has labels for, if it marks them as PyTorch and transformers do."""
+    named = batch.get("labels") if isinstance(batch, Mapping) else None
+    for tensor in tensors_in(batch):
+        if tensor.dtype == torch.int64 and tensor.ndim > 1 and tensor.is_cpu and not tensor.is_nested:
+            labelled = int(tensor.ne(-100).sum()) if tensor.layout == torch.strided else tensor.numel()
+            if tensor is named or labelled < tensor.numel():
+                return labelled
+    return None
 
 
 def to_device(batch: Any, device: torch.device) -> Any:

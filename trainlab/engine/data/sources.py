@@ -9,6 +9,7 @@ __all__ = ['Data', 'Source', 'as_source', 'first_examples', 'has_varying_batches
 # %% ../../../nbs/engine/data/08_sources.ipynb #4b61f52e
 import os
 import re
+import warnings
 from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
@@ -48,7 +49,22 @@ def as_source(name: str, data: Data, seed: int) -> Source:
         )
     if len(data) == 0:
         raise ValueError(f"{name} is empty. It needs at least one example.")
+    if isinstance(data, list | tuple) and isinstance(data[0], DataLoader):
+        raise ValueError(f"{name} holds several loaders. Pass one; or as valid, a dict such as {{'a': one, 'b': two}}.")
+    if _looks_like_columns(data):
+        warnings.warn(
+            f"{name} is a tuple of {len(data)} arrays, so it is taken as {len(data)} examples. If each row is an "
+            "example, pass torch.utils.data.TensorDataset(x, y). If not, pass a list.",
+            stacklevel=1,
+        )
     return data
+
+
+def _looks_like_columns(data: Any) -> bool:
+    """As `(x, y)` does."""
+    if type(data) is not tuple or len(data) not in (2, 3) or not all(getattr(one, "ndim", 0) for one in data):
+        return False
+    return len(set(map(len, data))) == 1
 
 
 def first_examples(source: Source) -> Examples:

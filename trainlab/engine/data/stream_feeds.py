@@ -39,6 +39,14 @@ class Layout:
 def _ranks_that_read(stream: Stream, group: Group, is_training: bool, warn: Callable[[str], None]) -> tuple[int, bool]:
     if group.size == 1:
         return 1, False
+    if len(links := stream.links()) > 1:
+        first, *others = (_ranks_that_read(link, group, is_training, warn) for link in links)
+        if any(other != first for other in others):
+            raise ValueError(
+                f"{stream.name} chains streams that divide themselves between the processes with others that do not, "
+                "so examples would be lost or repeated. Have all of them divide themselves, or none."
+            )
+        return first
     with noting_questions() as asked:
         signature = stream.signature()
     knows_size = any(getattr(stream.data, name, None) == group.size for name in ("world_size", "num_replicas"))

@@ -61,6 +61,8 @@ class Reader(IterableDataset[Chunk]):
         self._iterable = self.stream.part(*self.part)
         self._generators, self._first_state = OwnGenerators({"stream": self._iterable}), self._state()
         self._iterator: Any = None
+        self.chunking.join([self.stream.first_examples()[0]])  # it may make a generator on its first use in a process
+        self._join_generators = OwnGenerators({"collate": self.chunking.join})
         try:
             yield self._first_chunk()
             while True:
@@ -121,7 +123,9 @@ class Reader(IterableDataset[Chunk]):
                 break
             items += self._take(wanted - len(items))
         digest = digest_of(items[:1] + items[-1:])  # before `collate`, which may change them
-        return Chunk(self._microbatches(items), digest, replace(self._at, state=self._state()))
+        with self._join_generators.seeded(self.stream.seed, "collate", self.number, self._at.epoch, self._at.taken):
+            microbatches = self._microbatches(items)
+        return Chunk(microbatches, digest, replace(self._at, state=self._state()))
 
     def _microbatches(self, items: list[Any]) -> list[tuple[int, Any]]:
         chunking = self.chunking
@@ -192,6 +196,8 @@ class _FirstLook(IterableDataset[Any]):
 
 
 def divides_between_workers(stream: Stream) -> bool:
+    if len(links := stream.links()) > 1:
+        return all(map(divides_between_workers, links))
     looks = [in_a_worker(_FirstLook(stream), stream, worker, 2) for worker in (0, 1)]
     ((first, has_asked),), ((second, _),) = map(list, looks)
     return has_asked and not same_data(first, second)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['compact', 'rows_in', 'has_state', 'begin_epoch', 'iterate', 'noting_questions', 'Stream', 'HuggingFaceStream',
            'is_batched', 'comes_from', 'WebDatasetStream', 'SampledItems', 'iterates_by_itself', 'WholeLoader',
-           'is_stream', 'as_stream']
+           'noting_batches', 'is_stream', 'as_stream']
 
 # %% ../../../nbs/engine/data/05_streams.ipynb #80cffb23
 import copy
@@ -18,11 +18,13 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import islice
 from types import FrameType
-from typing import Any
+from typing import Any, Self
+from unittest.mock import patch
 
 import torch
 from torch.utils._pytree import tree_map_only
-from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data import ChainDataset, DataLoader, get_worker_info
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ..base.objects import is_users_function
 from ..base.seeds import seed_all
@@ -94,7 +96,8 @@ class Stream:
         try:
             self._first, again = self.peek(), self.peek()
         except Exception as error:
-            raise ValueError(f"Reading the first examples of {name} raised {error!r}.") from error
+            hint = " They are read before any worker_init_fn, so open files in __iter__." if options.worker_init else ""
+            raise ValueError(f"Reading the first examples of {name} raised {error!r}.{hint}") from error
         if not self._first:
             raise ValueError(f"{name} is empty. It needs at least one example.")
         self.is_repeatable = same_data(digest_of(self._first), digest_of(again))
@@ -102,6 +105,17 @@ class Stream:
     def part(self, number: int, parts: int) -> Any:
         """What reader `number` of `parts` iterates over, or calls for an iterator."""
         return self.data
+
+    def links(self) -> list[Self]:
+        """The streams that a `ChainDataset` reads one after another, of which only some may divide themselves."""
+        if type(self.data) is not ChainDataset:
+            return [self]
+        links = []
+        for data in self.data.datasets:
+            link = copy.copy(self)
+            link.data = data
+            links += link.links()
+        return links
 
     @contextmanager
     def _from_the_start(self) -> Iterator[Iterator[Any]]:
@@ -127,7 +141,8 @@ class Stream:
         return digest_of(self.peek())
 
     def first_examples(self) -> Collated:
-        return Collated(copy.deepcopy(self._first), self.collate)  # a copy, since `collate` may change them
+        """At most a loader's batch, since two may not fit together. They are copies, which `collate` may change."""
+        return Collated(copy.deepcopy(self._first[: self.options.batch_size]), self.collate)
 
     @property
     def batch_size(self) -> int | None:
@@ -263,6 +278,29 @@ def iterates_by_itself(data: Any) -> bool:
 class WholeLoader(Stream):
     has_own_workers = True
 
+    def __init__(self, name: str, data: Any, seed: int) -> None:
+        super().__init__(name, data, LoaderOptions(collate=torch.utils.data.default_convert), seed, is_ready_made=True)
+
+
+def _outline(item: Any) -> tuple[int, int] | None:
+    """The number of rows and of dimensions of the first array in `item`."""
+    return next(((len(leaf), leaf.ndim) for leaf in leaves_of(item) if getattr(leaf, "ndim", 0)), None)
+
+
+@contextmanager
+def noting_batches() -> Iterator[set[tuple[int, int]]]:
+    """A set that gets the outline of each batch that any `DataLoader` makes."""
+    outlines, next_batch = set[tuple[int, int]](), _BaseDataLoaderIter.__next__
+
+    def noted(iterator: Any) -> Any:
+        batch = next_batch(iterator)
+        if iterator._auto_collation and (outline := _outline(batch)):
+            outlines.add(outline)
+        return batch
+
+    with patch.object(_BaseDataLoaderIter, "__next__", noted):
+        yield outlines
+
 # %% ../../../nbs/engine/data/05_streams.ipynb #c99d508a
 def is_stream(data: Any) -> bool:
     """Whatever has both a length and items of its own is an ordinary data set, even if it can also be iterated."""
@@ -277,8 +315,8 @@ def as_stream(name: str, data: Any, seed: int) -> Stream:
     options, is_ready_made = LoaderOptions(), False
     if iterates_by_itself(data):
         refuse_divided(name, data)
-        return WholeLoader(name, data, LoaderOptions(collate=torch.utils.data.default_convert), seed, True)
-    if isinstance(data, DataLoader):
+        return WholeLoader(name, data, seed)
+    if is_loader := isinstance(data, DataLoader):
         refuse_divided(name, data)
         options, is_ready_made = options_of(data), data.batch_size is None
         data = data.dataset if is_stream(data.dataset) else SampledItems(data, seed)
@@ -289,4 +327,7 @@ def as_stream(name: str, data: Any, seed: int) -> Stream:
         kind = HuggingFaceStream
     elif comes_from(data, "webdataset") and hasattr(data, "pipeline"):
         kind = WebDatasetStream
-    return kind(name, data, options, seed, is_ready_made)
+    with noting_batches() as outlines:
+        stream = kind(name, data, options, seed, is_ready_made)
+    passes_batches_on = kind is Stream and not is_loader and _outline(stream.first_examples()[0]) in outlines
+    return WholeLoader(name, data, seed) if passes_batches_on else stream

@@ -88,7 +88,10 @@ def _keep_result(value: Any, directory: RunDirectory, answer: int) -> dict[str, 
     except Exception as error:
         os.ftruncate(answer, 0)
         troubles["result_not_sent"] = str(error)
-        directory.warn(f"The function's return value cannot be pickled ({error}). Return tensors and plain values.")
+        directory.warn(
+            f"The function's return value cannot be pickled ({error}). Return tensors and plain values; for a model, "
+            "accelerator.get_state_dict(model)."
+        )
     return troubles
 
 # %% ../../../nbs/engine/launch/10_own_loop.ipynb #0a6bc3e3

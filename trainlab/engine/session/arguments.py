@@ -116,10 +116,10 @@ def _take_loaders_settings(train: Source, given: dict[str, Any]) -> None:
     given["batch_size"] = size
 
 
-def _epoch_size(train: Source, given: Mapping[str, Any]) -> int:
+def _examples_in(epochs: float, train: Source, given: Mapping[str, Any]) -> float:
     if isinstance(train, Stream):
-        return train.examples_per_epoch(int(given["batch_size"]), int(given["processes"]))
-    return train.steps_per_epoch() * train.batch_size if isinstance(train, Sampled) else len(train)
+        return epochs * train.examples_per_epoch(int(given["batch_size"]), int(given["processes"]))
+    return train.steps_in(epochs) * train.batch_size if isinstance(train, Sampled) else epochs * len(train)
 
 
 def check_batches(recipe: Recipe, sources: Mapping[str, Source]) -> None:
@@ -140,7 +140,7 @@ def checked_job(recipe: Any, train: Data, valid: Data, arguments: Mapping[str, A
     if has_names(valid) and given["monitor"] == "valid/loss":
         given["monitor"] = f"valid/{next(iter(valid))}/loss"
     _take_loaders_settings(train, given)
-    settings = make_settings(lambda: _epoch_size(train, given), **given)
+    settings = make_settings(lambda epochs: _examples_in(epochs, train, given), **given)
     job = Job(recipe, train, valid, settings, RunDirectory(arguments["out"]))
     job.callbacks = checked_callbacks(arguments.get("callbacks") or (), has_validation=valid is not None)
     if arguments.get("time_limit") is not None:

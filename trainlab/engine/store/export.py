@@ -8,6 +8,7 @@ __all__ = ['FORMAT', 'WEIGHTS', 'require_stock', 'with_weights', 'write_export',
 # %% ../../../nbs/engine/store/08_export.ipynb #55a4b353
 import os
 import shutil
+import warnings
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,15 @@ from ..base.config import listing
 from ..base.files import read_json, require_empty, sync, write_json
 from ..contract.modules import as_recipe, model_of
 from ..contract.recipe import Recipe
-from .weights import content_digest, load_state, match, own_state, reshape_buffers, save_state
+from trainlab.engine.store.weights import (
+    content_digest,
+    load_state,
+    match,
+    own_state,
+    refuse_merged,
+    reshape_buffers,
+    save_state,
+)
 
 FORMAT = 2
 WEIGHTS = "model.safetensors"
@@ -49,12 +58,18 @@ def _rebuilt(described: Mapping[str, Any], folder: Path) -> Recipe:
 def _from_own_base(recipe: Recipe, left_out: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """The recipe's own values of the weights that an export has left out. Another precision cannot be compared."""
     own = {name: value for name, value in own_state(recipe).items() if name in left_out}
-    comparable = (name for name, value in own.items() if str(value.dtype) == left_out[name]["dtype"])
+    comparable = [name for name, value in own.items() if str(value.dtype) == left_out[name]["dtype"]]
     differing = [name for name in comparable if content_digest(own[name]) != left_out[name]["digest"]]
     if wrong := [*differing, *(left_out.keys() - own.keys())]:
         raise ValueError(
             f"{folder} holds only the weights that were trained, and this model has another {listing(wrong, 3)} than "
             "the run had. Build it from the same pretrained weights and pass it as into=, or export the whole model."
+        )
+    if unchecked := sorted(own.keys() - comparable):
+        warnings.warn(
+            f"This model holds {listing(unchecked, 3)} in another precision than the run did, so nothing shows that "
+            f"it is the base that {folder} needs. To have that checked, load first and convert afterwards.",
+            stacklevel=1,
         )
     return own
 
@@ -70,6 +85,7 @@ def with_weights(
     recipe = _rebuilt(described, folder) if into is None else as_recipe(into)
     if not isinstance(recipe, Recipe):
         raise ValueError(f"into={into!r:.60} is not a recipe. Pass an instance, such as {described['class']}(...).")
+    refuse_merged(recipe)
     state = {**state, **_from_own_base(recipe, left_out or {}, folder)}
     reshape_buffers(recipe, state, described.get("reshaped", ()))
     fitting, unmatched = match(recipe, state)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Copy', 'InBase', 'memory_of', 'require_saveable', 'copy_state', 'save_state', 'untied', 'base_file', 'load_state',
            'own_state', 'helper_tensors', 'digests', 'content_digest', 'is_finite', 'shapes', 'match',
-           'reshape_buffers', 'load_fitting', 'read_weights_file']
+           'reshape_buffers', 'refuse_merged', 'load_fitting', 'read_weights_file']
 
 # %% ../../../nbs/engine/store/02_weights.ipynb #bdbea4f5
 import hashlib
@@ -235,6 +235,15 @@ def reshape_buffers(recipe: Recipe, state: Mapping[str, Any], reshaped: Iterable
         if (is_vacant or name in reshaped) and layout_of(buffer) != layout_of(saved):
             vars(module).pop(leaf, None)
             module._buffers[leaf] = None if saved is None else torch.empty_like(saved, device=device)
+
+
+def refuse_merged(recipe: Recipe) -> None:
+    """peft skips an adapter that it has merged, so loading the weights from before would silently undo the training."""
+    if merged := [name for name, module in recipe.named_modules() if vars(module).get("merged_adapters")]:
+        raise ValueError(
+            f"The adapter of {merged[0]} is merged into its base, so it would be ignored once a run's weights are "
+            "loaded. Call unmerge_adapter() on the model first, or build a new one."
+        )
 
 
 def load_fitting(recipe: Recipe, state: Mapping[str, Any], reshaped: Iterable[str] = ()) -> list[str]:

@@ -24,7 +24,7 @@ from ..base.seeds import seed_all
 from ..contract.borrowing import Buffers, autocast
 from ..contract.recipe import Loss, Phase, Recipe, as_loss, at, overrides
 from ..contract.settings import Settings
-from ..data.loading import Microbatch, to_device
+from ..data.loading import Microbatch, count_labels, to_device
 from .observers import Observer
 from .optimizers import Converter, Optimizers
 from .validation import WeightedMeans, joined
@@ -85,6 +85,7 @@ class Totals:
 
 # %% ../../../nbs/engine/train/04_phases.ipynb #bcac0e42
 _IS_SPARSE = attrgetter("is_sparse")
+_STEPS_TO_WATCH = 50
 
 
 class ActivePhase:
@@ -115,6 +116,8 @@ class ActivePhase:
         self._may_draw_noise = overrides(recipe, Recipe, "after_step") or not is_torchs  # in or after the update
         self.buffers, self.skips, self.totals = Buffers(recipe), Skips(), Totals(0, None, 0.0)
         self.exchange = Exchange(group) if group.size > 1 else None
+        self._labels_per_example: set[float] = set()  # in the first microbatches whose loss had no weight
+        self._watches_until = math.inf
         self.find_parameters()
         self.clear_gradients()
 
@@ -191,7 +194,22 @@ class ActivePhase:
                 "Look for .item(), .detach() or no_grad between the networks and the result."
             )
         share = weight / microbatch.progress.batch_size
+        if loss.weight is None and share != 1 and microbatch.progress.step <= self._watches_until:
+            self._warn_of_uneven_labels(microbatch)
         return self.scaler.scale(loss.value if share == 1 else loss.value * share)
+
+    def _warn_of_uneven_labels(self, microbatch: Microbatch) -> None:
+        """A mean over tokens that is taken for one over examples makes the result depend on where a batch is cut."""
+        self._watches_until = min(self._watches_until, microbatch.progress.step + _STEPS_TO_WATCH)
+        if (labels := count_labels(microbatch.data)) is not None:
+            self._labels_per_example.add(labels / len(microbatch.indices))
+        if len(self._labels_per_example) > 1:
+            self.observer.warn(
+                "The examples differ in their number of labels, and the loss has no weight, so each part of a batch "
+                "counts by its examples. If the loss is a mean over tokens, it then depends on processes and "
+                "micro_batch. Return tl.Loss(loss, weight=n), where n is how many things it averages: for a causal "
+                "language model, (labels[:, 1:] != -100).sum()."
+            )
 
     def _has_trainable(self) -> bool:
         return any(parameter.requires_grad for parameter in self.parameters)
