@@ -394,8 +394,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                           'trainlab/engine/base/seeds.py'),
                                             'trainlab.engine.base.seeds.OwnGenerators.__init__': ( 'engine/base/seeds.html#owngenerators.__init__',
                                                                                                    'trainlab/engine/base/seeds.py'),
-                                            'trainlab.engine.base.seeds.OwnGenerators.are_those_of': ( 'engine/base/seeds.html#owngenerators.are_those_of',
-                                                                                                       'trainlab/engine/base/seeds.py'),
                                             'trainlab.engine.base.seeds.OwnGenerators.moved': ( 'engine/base/seeds.html#owngenerators.moved',
                                                                                                 'trainlab/engine/base/seeds.py'),
                                             'trainlab.engine.base.seeds.OwnGenerators.rewind': ( 'engine/base/seeds.html#owngenerators.rewind',

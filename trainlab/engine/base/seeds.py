@@ -92,9 +92,6 @@ class OwnGenerators:
         firsts: dict[bytes, int] = {}
         self._numbers = [firsts.setdefault(_as_bytes(state), len(firsts)) for state in self._states.values()]
 
-    def are_those_of(self, other: "OwnGenerators") -> bool:
-        return list(map(id, self.found.values())) == list(map(id, other.found.values()))
-
     def moved(self) -> list[str]:
         """The names of those that have been drawn from since they were found."""
         return [name for name, one in self.found.items() if _as_bytes(_state_of(one)) != _as_bytes(self._states[name])]

@@ -36,14 +36,17 @@ def _array(data: Any) -> np.ndarray:
     return np.asarray(data)
 
 
+_CHANNELS = {1, 3, 4}  # grey, colour, and colour with transparency
+
+
 def to_pixels(data: Any, span: tuple[float, float] = (0, 1)) -> np.ndarray:
     """One picture, (H, W), (C, H, W) or (H, W, C), as bytes of shape (H, W, 3 or 4). `uint8` is taken as it is."""
     array = _array(data)
     if array.ndim == 2:
         array = array[..., None]
-    elif array.ndim == 3 and array.shape[0] in (1, 3, 4):
+    elif array.ndim == 3 and array.shape[0] in _CHANNELS:
         array = array.transpose(1, 2, 0)
-    if array.ndim != 3 or array.shape[-1] not in (1, 3, 4):
+    if array.ndim != 3 or array.shape[-1] not in _CHANNELS:
         raise ValueError(
             f"A picture of shape {array.shape} cannot be drawn. "
             "Give (H, W), (C, H, W) or (H, W, C) with 1, 3 or 4 channels, or a batch (B, C, H, W)."
@@ -143,7 +146,7 @@ class Image(Preview):
             return PIL.Image.fromarray(grid([np.asarray(x.convert("RGB")) for x in self.data], self.columns))
         array = _array(self.data)
         span = span_of(array, self.span)
-        is_grey_batch = array.ndim == 3 and not {array.shape[0], array.shape[-1]} & {1, 3, 4}
+        is_grey_batch = array.ndim == 3 and not {array.shape[0], array.shape[-1]} & _CHANNELS
         pictures = [to_pixels(item, span) for item in (array if array.ndim == 4 or is_grey_batch else [array])]
         return PIL.Image.fromarray(grid(pictures, self.columns))
 

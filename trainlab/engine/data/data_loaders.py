@@ -126,8 +126,8 @@ class Sampled(Collated):
     @property
     def order(self) -> str:
         """What decides the order, for telling whether a resume has the same."""
-        inner = getattr(self.sampler, "sampler", None)
-        described = " of ".join(type(part).__name__ for part in (self.sampler, inner) if part is not None)
+        _, inner = self._samplers
+        described = " of ".join(type(part).__name__ for part in self._samplers if part is not None)
         if not self.is_pytorchs:
             return described
         choices = [getattr(inner, key, None) for key in ("weights", "indices", "replacement")]

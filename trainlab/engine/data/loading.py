@@ -149,9 +149,9 @@ class Loader(Dataset[Any]):
             return collate([self._own.dataset[index] for index in part.indices])
         batch = self._load(part)
         if self._process != os.getpid():  # a generator may be made on its first use in each process, so we look again
-            self._process, known = os.getpid(), self._generators
+            self._process, known = os.getpid(), self._generators.found
             self._generators = generators_of(self.data, self.recipe)
-            if not self._generators.are_those_of(known):
+            if self._generators.found != known:
                 return self._load(part)
         return batch
 

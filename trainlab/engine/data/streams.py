@@ -38,9 +38,15 @@ def compact(value: Any) -> Any:
     return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), value)
 
 
+def _outline(item: Any) -> tuple[int, int] | None:
+    """The number of rows and of dimensions of the first array in `item`."""
+    return next(((len(leaf), leaf.ndim) for leaf in leaves_of(item) if getattr(leaf, "ndim", 0)), None)
+
+
 def rows_in(batch: Any) -> int:
-    arrays = (leaf for leaf in leaves_of(batch) if getattr(leaf, "ndim", 0))
-    return next(map(len, arrays), len(batch) if isinstance(batch, list) else 1)
+    if outline := _outline(batch):
+        return outline[0]
+    return len(batch) if isinstance(batch, list) else 1
 
 
 def has_state(iterable: Any) -> bool:
@@ -280,11 +286,6 @@ class WholeLoader(Stream):
 
     def __init__(self, name: str, data: Any, seed: int) -> None:
         super().__init__(name, data, LoaderOptions(collate=torch.utils.data.default_convert), seed, is_ready_made=True)
-
-
-def _outline(item: Any) -> tuple[int, int] | None:
-    """The number of rows and of dimensions of the first array in `item`."""
-    return next(((len(leaf), leaf.ndim) for leaf in leaves_of(item) if getattr(leaf, "ndim", 0)), None)
 
 
 @contextmanager
