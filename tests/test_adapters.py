@@ -125,15 +125,47 @@ def test_exports_and_forks_stand_alone(tmp_path):
         tl.load(small, into=Adapted(seed=1).bfloat16())
 
 
-def test_weights_are_not_loaded_under_a_merged_adapter(tmp_path):
+def with_lora():
     peft = pytest.importorskip("peft")
-    model = peft.get_peft_model(nn.Sequential(nn.Linear(200, 2)), peft.LoraConfig(r=2, target_modules=["0"]))
-    run = tl.fit(model, DATA, DATA, loss=lambda model, batch: model(batch).square().mean(), out=tmp_path, steps=9)
+    torch.manual_seed(0)
+    return peft.get_peft_model(nn.Sequential(nn.Linear(200, 2)), peft.LoraConfig(r=2, target_modules=["0"]))
+
+
+def squared(model, batch):
+    return model(batch).square().mean()
+
+
+@pytest.mark.parametrize("call", ["validate", "again", "further", "init_from"])
+def test_weights_are_not_loaded_under_a_merged_adapter(call, tmp_path):
+    def train(**more):
+        return tl.fit(model, DATA, DATA, **dict(loss=squared, out=tmp_path / "run", steps=9) | more)
+
+    model = with_lora()
+    run = train()
+    calls = {
+        "validate": lambda: run.validate(DATA),
+        "again": lambda: train(allow_changes=True),
+        "further": lambda: train(steps=12, allow_changes=True),
+        "init_from": lambda: train(out=tmp_path / "next", init_from=run.path),
+    }
     model.merge_adapter()
     with pytest.raises(ValueError, match="merged into its base.*unmerge_adapter"):
-        run.validate(DATA)
+        calls[call]()
+    assert squared(model, DATA).item() == pytest.approx(run.latest["valid/loss"])
     model.unmerge_adapter()
     assert run.validate(DATA)["valid/loss"] == run.latest["valid/loss"]
+
+
+def test_an_adapter_that_was_merged_before_the_run_is_no_obstacle(tmp_path):
+    def build():
+        body = with_lora()
+        nn.init.ones_(body.base_model.model[0].lora_B["default"].weight)
+        body.merge_adapter()
+        return nn.Sequential(body.requires_grad_(False), nn.Linear(2, 1))
+
+    tl.fit(build(), DATA, loss=squared, out=tmp_path, steps=2)
+    run = tl.fit(model := build(), DATA, loss=squared, out=tmp_path, steps=4)
+    assert torch.equal(run.load(into=build())(DATA), model(DATA))
 
 
 def test_a_damaged_base_is_named_and_a_deleted_one_is_written_again(tmp_path):

@@ -85,7 +85,7 @@ def with_weights(
     recipe = _rebuilt(described, folder) if into is None else as_recipe(into)
     if not isinstance(recipe, Recipe):
         raise ValueError(f"into={into!r:.60} is not a recipe. Pass an instance, such as {described['class']}(...).")
-    refuse_merged(recipe)
+    refuse_merged(recipe, state)
     state = {**state, **_from_own_base(recipe, left_out or {}, folder)}
     reshape_buffers(recipe, state, described.get("reshaped", ()))
     fitting, unmatched = match(recipe, state)

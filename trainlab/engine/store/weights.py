@@ -237,17 +237,22 @@ def reshape_buffers(recipe: Recipe, state: Mapping[str, Any], reshaped: Iterable
             module._buffers[leaf] = None if saved is None else torch.empty_like(saved, device=device)
 
 
-def refuse_merged(recipe: Recipe) -> None:
-    """peft skips an adapter that it has merged, so loading the weights from before would silently undo the training."""
-    if merged := [name for name, module in recipe.named_modules() if vars(module).get("merged_adapters")]:
-        raise ValueError(
-            f"The adapter of {merged[0]} is merged into its base, so it would be ignored once a run's weights are "
-            "loaded. Call unmerge_adapter() on the model first, or build a new one."
-        )
+def refuse_merged(recipe: Recipe, state: Mapping[str, Any]) -> None:
+    """peft skips an adapter that it has merged, so loading the base from before would silently undo the training."""
+    for path, module in recipe.named_modules():
+        if not vars(module).get("merged_adapters") or (saved := state.get(f"{path}.base_layer.weight")) is None:
+            continue
+        base = module.base_layer.weight
+        if not base.requires_grad and not torch.equal(base, saved.to(base)):
+            raise ValueError(
+                f"The adapter of {path} is merged into its base, so it would be ignored once a run's weights are "
+                "loaded. Call unmerge_adapter() on the model first, or build a new one."
+            )
 
 
 def load_fitting(recipe: Recipe, state: Mapping[str, Any], reshaped: Iterable[str] = ()) -> list[str]:
     """Load the entries of `state` that fit the recipe, and return a line for each that does not."""
+    refuse_merged(recipe, state)
     reshape_buffers(recipe, state, reshaped)
     fitting, unmatched = match(recipe, state)
     recipe.load_state_dict(fitting, strict=False)
