@@ -378,13 +378,15 @@ def test_a_mean_over_tokens_needs_its_weight_once_batches_are_cut(micro_batch, i
     assert ["tl.Loss(loss, weight=n)" in text for text in run.warnings] == [True] * warns
 
 
-def test_a_compiled_module_keeps_the_plain_ones_names(tmp_path):
+def test_a_compiled_module_keeps_the_plain_ones_names(tmp_path, capsys):
     loader = DataLoader(PAIRS, 11)
     for epochs in (1, 2):
         run = tl.fit(
             torch.compile(network(), backend="eager"), loader, loss=error, out=tmp_path, epochs=epochs, lr=0.01
         )
     torch.testing.assert_close(run.load(into=network()).state_dict(), plain_loop(loader, 2))
+    printed = "".join(capsys.readouterr())
+    assert "trainable" in printed and "_orig_mod" not in printed
 
 
 def test_columns_and_lists_of_loaders_are_not_taken_for_examples_in_silence(tmp_path):

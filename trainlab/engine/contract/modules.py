@@ -41,17 +41,17 @@ class ModuleRecipe(Recipe):
         if vars(self).get("_modules"):  # `nn.Module.__init__` sets it before there is a module
             self.module.training = mode
 
-    def _uncompiled(self) -> nn.Module:
+    def uncompiled(self) -> nn.Module:
         return getattr(self.module, "_orig_mod", self.module)
 
     def named_modules(self, *arguments: Any, **options: Any) -> Any:
-        return self._uncompiled().named_modules(*arguments, **options)
+        return self.uncompiled().named_modules(*arguments, **options)
 
     def state_dict(self, *arguments: Any, **options: Any) -> Any:
-        return self._uncompiled().state_dict(*arguments, **options)
+        return self.uncompiled().state_dict(*arguments, **options)
 
     def load_state_dict(self, *arguments: Any, **options: Any) -> Any:
-        return self._uncompiled().load_state_dict(*arguments, **options)
+        return self.uncompiled().load_state_dict(*arguments, **options)
 
 
 def model_of(recipe: Recipe) -> Any:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from .modules import model_of
+from .modules import ModuleRecipe
 from .recipe import Recipe
 
 # %% ../../../nbs/engine/contract/06_summary.ipynb #4f864ce6
@@ -23,13 +23,14 @@ def _size(count: float) -> str:
 
 
 def _rows(recipe: Recipe) -> Iterator[tuple[str, nn.Module]]:
-    children = list(model_of(recipe).named_children())
+    model = recipe.uncompiled() if isinstance(recipe, ModuleRecipe) else recipe
+    children = list(model.named_children())
     for name, child in children:
         yield name, child
         inner = [(key, module) for key, module in child.named_children() if next(module.parameters(), None) is not None]
         if len(children) <= 4 and 1 < len(inner) <= 12:
             yield from ((f"  {key}", module) for key, module in inner)
-    yield "total", model_of(recipe)
+    yield "total", model
 
 
 def summary(recipe: Recipe, averages: int = 0) -> str:
