@@ -150,6 +150,14 @@ def test_a_terminal_gets_a_bar_and_the_log_plain_lines(tmp_path):
     assert b"step 3/3  train/loss" in log and b"\r" not in log
 
 
+def test_a_file_inside_a_package_is_asked_for_as_a_module(tmp_path):
+    (package := tmp_path / "study").mkdir()
+    (package / "mine.py").write_text(MINE)
+    (package / "experiment.py").write_text("from .mine import make")
+    done = subprocess.run([TRAINLAB, "train", "study/experiment.py:make"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 2 and "such as study.experiment:make" in done.stderr
+
+
 def test_paths_with_spaces_accents_and_a_tilde(call, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "mes données").mkdir()

@@ -7,11 +7,13 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import PIL.Image
+import pytest
 import torch
 from test_notebooks import SETUP, execute, notebook_of, shown
 from toys import Denoiser, Points
 
 import trainlab as tl
+from trainlab.engine.contract.previews import save_previews
 from trainlab.lab.report import report_html
 
 
@@ -44,6 +46,17 @@ def test_they_reach_the_report_and_the_comparison(tmp_path):
     for page in (report_html(run), tl.compare([run])._repr_html_()):
         assert all(f'alt="{name}"' in page for name in files.keys() - {"scores"})
         assert "&lt;script&gt;$1$</code>" in page and "<script>" not in page and "first 100 of 120 rows" in page
+
+
+def test_a_grey_batch_needs_no_channel_dimension():
+    batch = torch.linspace(0, 1, 6 * 8 * 8).view(6, 8, 8)
+    assert np.array_equal(tl.Image(batch).picture(), tl.Image(batch[:, None]).picture())
+
+
+def test_a_preview_that_cannot_be_drawn_is_named(tmp_path):
+    previews = {"samples": tl.Image(torch.zeros(3, 8, 8)), "latents": tl.Image(torch.zeros(2, 7, 8, 8))}
+    with pytest.raises(ValueError, match="'latents' cannot be saved.*1, 3 or 4 channels"):
+        save_previews(previews, tmp_path / "step-1")
 
 
 PLOTTING = """
