@@ -156,6 +156,15 @@ def test_weights_are_not_loaded_under_a_merged_adapter(call, tmp_path):
     assert run.validate(DATA)["valid/loss"] == run.latest["valid/loss"]
 
 
+@pytest.mark.parametrize("trained_only", [False, True])
+def test_a_merged_adapter_is_not_replaced_although_its_base_fits(trained_only, tmp_path):
+    run = tl.fit(with_lora(), DATA, loss=squared, out=tmp_path / "run", steps=2)
+    untrained = with_lora()
+    untrained.merge_adapter()  # which adds zero to the base
+    with pytest.raises(ValueError, match="merged into its base.*unmerge_adapter"):
+        tl.load(run.export(tmp_path / "export", trained_only=trained_only), into=untrained)
+
+
 def test_an_adapter_that_was_merged_before_the_run_is_no_obstacle(tmp_path):
     def build():
         body = with_lora()

@@ -238,12 +238,12 @@ def reshape_buffers(recipe: Recipe, state: Mapping[str, Any], reshaped: Iterable
 
 
 def refuse_merged(recipe: Recipe, state: Mapping[str, Any]) -> None:
-    """peft skips an adapter that it has merged, so loading the base from before would silently undo the training."""
+    """peft skips an adapter that it has merged, so other weights for that layer would not compute what was trained."""
     for path, module in recipe.named_modules():
-        if not vars(module).get("merged_adapters") or (saved := state.get(f"{path}.base_layer.weight")) is None:
+        if not vars(module).get("merged_adapters") or any(p.requires_grad for p in module.base_layer.parameters()):
             continue
-        base = module.base_layer.weight
-        if not base.requires_grad and not torch.equal(base, saved.to(base)):
+        weights = module.named_parameters(prefix=path)
+        if any(name in state and not torch.equal(weight, state[name].to(weight)) for name, weight in weights):
             raise ValueError(
                 f"The adapter of {path} is merged into its base, so it would be ignored once a run's weights are "
                 "loaded. Call unmerge_adapter() on the model first, or build a new one."
