@@ -4,7 +4,7 @@ import shutil
 from configparser import ConfigParser
 from pathlib import Path
 
-from setuptools import find_packages, setup
+from setuptools import Distribution, find_packages, setup
 from setuptools.command.build_py import build_py
 
 here = Path(__file__).parent
@@ -29,9 +29,17 @@ class WithStarters(build_py):
         shutil.copytree(here / "template", Path(folder).with_name("template"), ignore=leftovers, dirs_exist_ok=True)
 
 
+class WithData(Distribution):
+    """An editable install leaves `data_files` out, unless it can ask for them by this name."""
+
+    has_data = Distribution.has_data_files
+
+
 setup(
+    distclass=WithData,
     cmdclass={"build_py": WithStarters},
-    package_data={"trainlab": ["py.typed", "presets-*.json"]},
+    package_data={"trainlab": ["py.typed", "presets-*.json", "lab/web/*"]},
+    data_files=[("etc/jupyter/jupyter_server_config.d", ["jupyter-config/trainlab.json"])],  # serves the runs' pages
     description=settings["description"],
     long_description=(here / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",

@@ -43,7 +43,7 @@ if TYPE_CHECKING:
     from .engine.store.export import load as load
     from .lab.compare import compare as compare
     from .lab.compare import grid as grid
-    from .lab.compare import runs as runs
+    from .lab.listing import runs as runs
 
 _MODULES = {
     "engine.contract.callbacks": ["Callback", "EarlyStopping", "Plateau", "Training"],
@@ -60,7 +60,8 @@ _MODULES = {
     "engine.session.run": ["Run"],
     "engine.store.directory": ["RunFailed"],
     "engine.store.export": ["load"],
-    "lab.compare": ["compare", "grid", "runs"],
+    "lab.compare": ["compare", "grid"],
+    "lab.listing": ["runs"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 # A star import leaves out the lab's names, which are common words and need pandas and matplotlib.

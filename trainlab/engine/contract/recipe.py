@@ -95,6 +95,7 @@ class Recipe(nn.Module):
 
     gathers = False  # set it if the loss calls `gather`
     shapes_vary = False  # set it if batches differ in shape, and `compile` builds for all shapes at once
+    headline_metrics: Sequence[str] = ()  # what the live view shows first, such as "psnr" or "valid/psnr"
     preset: Preset  # of a built-in recipe only, whose `experiment` sets it
 
     def loss(self, batch: Any) -> Tensor | Loss:
@@ -276,7 +277,8 @@ def modifications(recipe: Recipe) -> dict[str, str]:
 
     def has_effect(name: str) -> bool:
         path, _, key = name.rpartition(".")
-        return name in stock or name in modules or hasattr(type(modules.get(path)), key)
+        hides_a_member = hasattr(type(modules.get(path)), key) and key != "headline_metrics"
+        return name in stock or name in modules or hides_a_member
 
     changed = (name for name in {**stock, **now} if stock.get(name) != now.get(name))
     return {name: now.get(name, "(none)") for name in changed if has_effect(name)}

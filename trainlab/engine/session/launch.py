@@ -32,10 +32,11 @@ from ..launch.own_loop import OwnLoop
 from ..launch.spawning import check_gpus
 from ..launch.trackers import await_trackers, start_tracker
 from .plan import provenance
-from .run import Run
-from .start import Workers, take_lock
+from .run import Run, leave_training
+from .start import Attached, Workers, can_attach, take_lock
 from ..store.directory import FORMAT, RunDirectory, set_aside
 from ..store.history import append_start
+from ..store.identity import Change, differing_values, digest_call
 from ..train.runtime import release_memory
 
 # %% ../../../nbs/engine/session/11_launch.ipynb #30cc4206
@@ -123,6 +124,20 @@ def _attach_result(run: Run, answer: IO[bytes]) -> None:
     weakref.finalize(returned, answer.close)
 
 
+def _attach(directory: RunDirectory, described: dict[str, Any], wait: bool) -> Run:
+    running = directory.record()["recipe"]
+    numbers = ({name: repr(value) for name, value in one["config"].items()} for one in (running, described))
+    changes = differing_values(*numbers)
+    if not changes and running.get("digest") != described["digest"]:
+        changes = [Change("the function or its arguments", "(as launched)", "(different)")]
+    attached, run = Attached(directory, changes), Run(directory.path)
+    if wait:
+        attached.follow()
+    else:
+        leave_training(run, attached)
+    return run
+
+
 def launch(
     function: Callable[..., Any],
     *args: Any,
@@ -144,13 +159,17 @@ def launch(
     """
     if launched_together():
         raise ValueError("A launcher has started these processes already. Run the script with plain python instead.")
-    config, name = _numbers_among(_named_arguments(function, args)), _name(function)
+    arguments, name = _named_arguments(function, args), _name(function)
+    described = {"module": getattr(function, "__module__", None), "class": name, "config": _numbers_among(arguments)}
+    described["digest"] = digest_call(function, arguments)
     check_gpus(processes := whole_number("processes", processes, 1))
     steps, trackers = None if steps is None else whole_number("steps", steps, 1), check_trackers(trackers)
     if any("+" in tracker for tracker in trackers):
         raise ValueError(f"trackers={trackers}: trainlab sees no gradients or checkpoints of your loop. Drop the +.")
     directory = RunDirectory(out)
     directory.check_usable()
+    if can_attach(directory) and directory.is_launch():
+        return _attach(directory, described, wait)
     if torch.cuda.is_initialized():
         release_memory()
     with ExitStack() as unless_started:
@@ -162,7 +181,6 @@ def launch(
         if not overwrite:
             _refuse_if_used(directory)
         directory.stop_file.unlink(missing_ok=True)
-        described = {"module": getattr(function, "__module__", None), "class": name, "config": config}
         _begin(directory, described, {"steps": steps, "processes": processes, "trackers": list(trackers)})
         kind = f"{'GPU' if torch.cuda.device_count() else 'CPU'} {'process' if processes == 1 else 'processes'}"
         say(f"Running {name} on {processes} {kind}, into {directory.path}")
@@ -179,6 +197,6 @@ def launch(
                 await_trackers(following)
     run = Run(directory.last_path)
     if not wait:
-        run._on_end, run._while_waiting = workers.collect, workers.relay.refresh
+        leave_training(run, workers)
     _attach_result(run, answer)
     return run

@@ -12,13 +12,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from ..base.config import say, whole_number
+from ..base.config import printable, say, whole_number
 from ..base.processes import Group, default_device
 from ..base.seeds import borrowed_generators
 from ..contract.modules import model_of
@@ -77,6 +78,7 @@ class Replay:
     batches: list[Any] = field(default_factory=list)  # the microbatches
     recipe: Recipe | None = None  # with the weights from before the step
     first_nonfinite: str | None = None
+    run: Path | None = None  # the folder of the run that was replayed
 
     @property
     def loss(self) -> float:
@@ -88,7 +90,7 @@ class Replay:
         fault = "All values are finite."
         if self.first_nonfinite:
             fault = f"First value that is not finite: {self.first_nonfinite}"
-        return f"Step {self.step}: loss {self.loss:.6g} ({logged})\nExamples: {shown}\n{fault}"
+        return printable(f"Step {self.step} of {self.run}: loss {self.loss:.6g} ({logged})\nExamples: {shown}\n{fault}")
 
 # %% ../../../nbs/engine/session/05_replay.ipynb #18e7e3ef
 def _start_before(run: RunReader, step: int) -> int:
@@ -166,4 +168,5 @@ def replay(run: RunReader, step: int, setup: Setup, debug: bool) -> Replay:
     if not math.isfinite(metrics.get("train/loss", 0)) and (not found or found[0].startswith("the gradient")):
         found = ["the batch" if _is_nonfinite(batches) else "the loss, after its last module"]
     logged = run.rows().get(step, {}).get("train/loss")
-    return Replay(step, metrics, logged, job.examples(step), batches, model_of(recipe), found[0] if found else None)
+    first_nonfinite = found[0] if found else None
+    return Replay(step, metrics, logged, job.examples(step), batches, model_of(recipe), first_nonfinite, run.path)

@@ -90,7 +90,7 @@ class Checkpoints:
         self, step: int, files: Mapping[str, Any], metrics: Mapping[str, float], pinned: bool = False, probe: Any = None
     ) -> None:
         """If the step has a checkpoint already, the new one inherits its metrics and its pin."""
-        metrics, pinned = self._notes(step)["metrics"] | dict(metrics), pinned or self._is_pinned(step)
+        metrics, pinned = self._notes(step)["metrics"] | dict(metrics), pinned or self.is_pinned(step)
         self.save_base({name: state for name, state in files.items() if name.startswith("base-")})
         with whole_folder(self.path(step)) as aside:
             for name, state in files.items():
@@ -158,7 +158,7 @@ class Checkpoints:
         (self.path(step) / "pinned").touch()
         sync(self.path(step))
 
-    def _is_pinned(self, step: int) -> bool:
+    def is_pinned(self, step: int) -> bool:
         return (self.path(step) / "pinned").exists() or self._notes(step).get("pinned", False)
 
     def annotate(self, step: int, metrics: Mapping[str, float]) -> None:
@@ -188,7 +188,7 @@ class Checkpoints:
         ranked = list(self.scores(monitor))
         latest = sorted(ranked)[-2 if spare else -1 :]
         for step in set(ranked[keep:]) - set(latest):
-            if not self._is_pinned(step):
+            if not self.is_pinned(step):
                 remove_folder(self.path(step))
 
     def find(self, which: str | int, monitor: str) -> int:

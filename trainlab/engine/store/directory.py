@@ -182,7 +182,8 @@ class RunDirectory:
         self.path.mkdir(parents=True, exist_ok=True)
         if (lock := Lock.take(self.lock_file)) is None:
             raise ValueError(
-                f"out={self.path} is being trained right now. Choose another out, or end it with tl.Run(out).stop()."
+                f"out={self.path} is being trained right now. Choose another out, watch that run with tl.Run(out) or "
+                "trainlab watch, or end it with tl.Run(out).stop()."
             )
         return lock
 

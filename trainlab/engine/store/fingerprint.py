@@ -141,9 +141,18 @@ TRAINING_METHODS = {
     "set_extra_state",
 }
 VALIDATION_METHODS = {"evaluate", "collect", "summarize"}
-_NEVER_TRAINING = {*VALIDATION_METHODS, "previews", "sample", "save_assets", "networks", "extra_repr", "__repr__"}
+_NEVER_TRAINING = {
+    *VALIDATION_METHODS,
+    "previews",
+    "sample",
+    "save_assets",
+    "networks",
+    "extra_repr",
+    "__repr__",
+    "headline_metrics",
+}
 _INDIRECT = {"getattr", "vars", "__dict__", "asdict", "children", "named_children", "modules", "named_modules"}
-_MODULE_INTERNALS = set(vars(nn.Module()))
+_MODULE_INTERNALS = {*vars(nn.Module()), "headline_metrics"}
 
 
 @lru_cache(maxsize=4096)

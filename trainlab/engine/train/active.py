@@ -47,23 +47,32 @@ class SkipWatch:
     def __init__(self, job: Job, writer: RunWriter) -> None:
         is_fp16 = job.settings.precision == "fp16"
         self._job, self._writer, self._should_warn = job, writer, not is_fp16
-        self._can_replay = not isinstance(job.train, Stream)
         self._most_in_a_row = 30 if is_fp16 else min(10, job.settings.steps)
+
+    def _how_to_find(self, step: int) -> str:
+        """Advice whose call works as it is written. After an error, no variable holds the run."""
+        if isinstance(self._job.train, Stream):
+            return ""
+        if is_replacing(self._job.directory):  # the earlier run may come back, and it would be the one replayed
+            return " To replay that step, train into another out."
+        call = f"import trainlab as tl; tl.Run({str(self._job.directory.path)!r}).replay({step})"
+        return f" This finds the first value that is not finite:\n    {call}"
 
     def check(self, skips: Skips, step: int) -> None:
         skips.read()
         if skips.in_a_row >= self._most_in_a_row:
             where = f" Step {skips.first} had the examples {self._job.examples(skips.first)[:256]}."
-            where += f" run.replay({skips.first}) finds the place."
+            where = "" if isinstance(self._job.train, Stream) else where
             raise FloatingPointError(
                 f"The loss or its gradient was NaN or infinite in every update from step {skips.first} to step {step}; "
-                f"none was applied.{where * self._can_replay} Check the data and the loss, lower lr, or set clip."
+                f"none was applied.{where} Check the data and the loss, lower lr, or set clip."
+                + self._how_to_find(skips.first)
             )
         if self._should_warn and skips.first > self._job.start:
             self._should_warn = False
             self._writer.warn(
                 f"Step {skips.first} was skipped, since its loss or gradient was not finite. train/skipped counts "
-                f"such steps{f', and run.replay({skips.first}) explains this one' * self._can_replay}."
+                f"such steps.{self._how_to_find(skips.first)}"
             )
 
 # %% ../../../nbs/engine/train/10_active.ipynb #de50e36c
@@ -268,8 +277,7 @@ class ActiveRun:
             self._write_callbacks_logs()
         if not (asked := self.inbox.read()) and not self.events.wants_save:
             return due
-        if isinstance(lr := asked.get("lr"), int | float):
-            old = self.rates.lr(self.step + 1)
+        if isinstance(lr := asked.get("lr"), int | float) and lr != (old := self.rates.lr(self.step + 1)):
             self.rates.steer(self.step, lr)
             self.writer.record_change(self.step, "lr", old, lr, steering=self.rates.steering)
         if isinstance(steps := asked.get("profile"), int):

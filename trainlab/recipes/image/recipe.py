@@ -37,6 +37,7 @@ class FlowInOne(Recipe):
     """Batches are as `Decoded` or `Encoded` gives them. Without `frozen` parts it can train on the latter only."""
 
     gathers = True
+    headline_metrics = ("frechet", "flow", "contrast")
     feature_mean: Tensor
     feature_scale: Tensor
 

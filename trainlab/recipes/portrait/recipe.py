@@ -41,6 +41,8 @@ def _mean_of(losses: list[Loss]) -> Loss:
 class Portrait(Recipe):
     """Batches are of pairs; in training the `meta` stage, of tasks. The frozen helpers load when first needed."""
 
+    headline_metrics = ("l1", "eye_error", "mouth_error")
+
     def __init__(self, config: Config, topology: Topology) -> None:
         super().__init__()
         c = self.config = config

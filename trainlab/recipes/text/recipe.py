@@ -41,6 +41,7 @@ class TextObjective(Recipe):
     """The networks and each mode's loss. A batch has `tokens` (B, S), padded on the right, and their `lengths`."""
 
     shapes_vary = True
+    headline_metrics = ("bits_per_token",)
     length_counts: Tensor
 
     def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
