@@ -18,9 +18,13 @@ demo: $(READY)
 lab: $(READY)
 	$(BIN)/jupyter lab nbs/experiments
 
-test: $(READY)
+test: $(READY) .venv/ipykernel6
 	$(MAKE) --no-print-directory -j2 lint notebooks
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+# The live view must also work on the kernel that Colab has, which lies beside the environment and not in it.
+.venv/ipykernel6: | $(READY)
+	$(INSTALLER) --quiet --no-deps --target $@ ipykernel==6.17.1 nest-asyncio==1.6.0
 
 notebooks: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2 --skip-folder-re '^[_.]|^experiments$$'

@@ -1,118 +1,150 @@
-"""The live view in a real JupyterLab, driven by a headless Chromium."""
+"""The live view in a real JupyterLab: its controls, and what it survives."""
 
-import os
-import secrets
-import shutil
-import subprocess
+import re
 import sys
-from contextlib import contextmanager
+from pathlib import Path
 
-import psutil
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from browsing import expect, jupyter_lab, needs_chromium, output_of, press, restart_kernel, run_cell, save
 from test_notebooks import RECIPE, SETUP, notebook_of
 from toys import eventually, processes_of
 
 import trainlab as tl
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="chromium is not on the PATH")
-expect.set_options(timeout=90_000)
-UNHURRIED = """
-import time
-Toy.after_step = lambda self, notes: time.sleep(0.04)  # leaves the cores to the browser
-print("defined")
+pytestmark = needs_chromium
+OLD_KERNEL = Path(sys.prefix, "ipykernel6")
+DEFINITIONS = (
+    SETUP
+    + RECIPE
+    + """
+    def after_step(self, notes):
+        time.sleep(0.04)  # leaves the cores to the browser
+
+import time, ipykernel
+settings = dict(out="run", steps=10**7, batch_size=4, lr=1e-4, log_every=1, sample_every=40)
+print("defined on", ipykernel.__version__)
 """
+)
+LAUNCH = "run = tl.fit(Toy(), data, data, **settings | dict({}))"
+WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
-@contextmanager
-def jupyter_lab(notebook, size=(1200, 1000)):
-    """A page with `notebook` open and its kernel idle."""
-    home, token = notebook.parent / ".jupyter", secrets.token_hex(8)
-    places = ["JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR", "JUPYTERLAB_WORKSPACES_DIR", "JUPYTERLAB_SETTINGS_DIR"]
-    options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", f"--IdentityProvider.token={token}"]
-    options += ["--LabApp.news_url=None", "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
-    options += ["--LabApp.extension_manager=readonly"]
-    server = subprocess.Popen(
-        [sys.executable, "-m", "jupyterlab", *options],
-        cwd=notebook.parent,
-        env=os.environ | dict.fromkeys(places, str(home)),
-    )
-    try:
-        listening = eventually(
-            lambda: [c for c in psutil.Process(server.pid).net_connections() if c.status == "LISTEN"]
-        )
-        with sync_playwright() as playwright:
-            page = playwright.chromium.launch(executable_path=CHROMIUM).new_page()
-            page.set_viewport_size({"width": size[0], "height": size[1]})
-            page.goto(f"http://127.0.0.1:{listening[0].laddr.port}/lab/tree/{notebook.name}?token={token}")
-            expect(page.locator(".jp-StatusBar-Widget")).to_contain_text("Idle")
-            yield page
-    finally:
-        server.terminate()
-        server.wait()
+def kinds_saved(page, notebook, cell):
+    return {kind for output in save(page, notebook)["cells"][cell]["outputs"] for kind in output.get("data", ())}
 
 
-def run_cell(page, number):
-    page.locator(".jp-CodeCell .jp-InputArea-editor").nth(number).click()
-    page.keyboard.press("Control+Enter")
-    return page.locator(".jp-CodeCell").nth(number).locator(".jp-OutputArea")
+def expect_final_view(output):
+    expect(output).to_contain_text("stopped at step")
+    expect(output.locator(".jp-RenderedImage img").first).to_be_visible()
+    expect(output.locator("audio")).to_have_count(1)
+    expect(output.locator(".jupyter-widgets")).to_have_count(0)
 
 
-def set_rate(output, text):
-    output.get_by_placeholder("lr").fill(text)
-    output.get_by_role("button", name="Set lr").click()
-
-
-def test_watching_steering_and_attaching_in_jupyterlab(tmp_path):
-    launch = "tl.fit(Toy(), data, data, out='run', steps=10**7, batch_size=4, lr=1e-4, sample_every=40, {})"
-    cells = [SETUP + RECIPE + UNHURRIED, *map(launch.format, ["processes=2", "processes=1", "wait=False"])]
-    cells.append("import trainlab as tl\ntl.Run('run')")
-    with jupyter_lab(notebook_of(tmp_path / "live.ipynb", cells)) as page:
+def test_watching_and_steering_a_blocking_run(tmp_path):
+    notebook = notebook_of(tmp_path / "live.ipynb", [DEFINITIONS, *map(LAUNCH.format, ["processes=2", ""])])
+    with jupyter_lab(notebook) as page:
         expect(run_cell(page, 0)).to_contain_text("defined")
-
         output = run_cell(page, 1)
-        for picture in (output.locator("img.widget-image"), output.locator("img[alt=picture]")):
-            expect(picture).to_be_visible()
-            expect(picture).not_to_have_attribute("src", picture.get_attribute("src"))
-        expect(output).to_contain_text("left")
-        expect(output).to_contain_text("<script>alert(1)</script> costs $1 or $2")
-        expect(output.locator("audio")).to_have_count(1)
-        expect(output).to_contain_text("waiting for data")
-        set_rate(output, "3e-5")
-        expect(output).to_contain_text("train/lr 3e-05")
-        output.get_by_role("button", name="Stop").click()
-        expect(output).to_contain_text("stopped at step")
+        latest, picture = output.locator("[data-title=loss] .tl-legend b").first, output.locator("img[alt=picture]")
+        expect(latest).not_to_have_text(latest.inner_text())
+        expect(picture).not_to_have_attribute("src", picture.get_attribute("src"))
+        for text in ("left", "waiting for data", "<script>alert(1)</script> costs $1 or $2"):
+            expect(output).to_contain_text(text)
+
+        run, notice = tl.Run(tmp_path / "run"), output.get_by_role("status")
+        for typed, said in [("fast", "is not a number"), ("1e-4", "already"), ("3e-5", "The rate is 3e-05 after step")]:
+            output.get_by_placeholder("lr").fill(typed)
+            page.keyboard.press("Enter")
+            expect(notice).to_contain_text(said)
+        press(output, "Save")
+        expect(notice).to_contain_text("Saved step")
+        assert int(re.sub(r"\D", "", notice.inner_text())) in run.checkpoints
+
+        sound = output.locator("audio").element_handle()
+        sound.evaluate("sound => { sound.loop = true; return sound.play() }")
+        playing_since = run.preview_steps[-1]
+        eventually(lambda: run.preview_steps[-2] > playing_since)
+        assert sound.evaluate("sound => sound.isConnected && !sound.paused")
+        sound.evaluate("sound => { sound.loop = false }")
+        eventually(lambda: not sound.evaluate("sound => sound.isConnected"))
+        output.get_by_label("step of the previews").fill("0")
+        expect(output).to_contain_text("Previews of step 40")
+
+        press(output, "Stop")
+        expect_final_view(output)
         expect(output.locator("img")).to_have_count(4)
-        expect(output.locator(".jupyter-widgets")).to_have_count(0)
-        run = tl.Run(tmp_path / "run")
         assert run.checkpoints[-1] == run.step and not processes_of(run.path)
         (change,), rates = run.changes, run.history["train/lr"].dropna()
-        assert (
-            set(rates.loc[: change["step"]]) == {1e-4}
-            and rates.loc[change["step"] + 1 :].between(2.99e-5, 3.01e-5).all()
-        )
+        assert set(rates.loc[: change["step"]]) == {1e-4}
+        assert rates.loc[change["step"] + 1 :].between(2.99e-5, 3.01e-5).all()
 
         output = run_cell(page, 2)
         expect(output).to_contain_text("training, step")
         page.get_by_role("button", name="Interrupt the kernel").click()
-        expect(output).to_contain_text("stopped at step")
+        expect_final_view(output)
         assert "KeyboardInterrupt" not in output.inner_text()
+        assert WIDGET not in kinds_saved(page, notebook, 2) and notebook.stat().st_size < 500_000
 
+
+@pytest.mark.parametrize(("theme", "kernel"), [("light", 7), pytest.param("dark", 6, marks=pytest.mark.cold)])
+def test_the_view_survives_reloads_and_restarts(tmp_path, theme, kernel):
+    if kernel == 6 and not OLD_KERNEL.is_dir():
+        pytest.skip("`make test` installs ipykernel 6 beside the environment")
+    launches = map(LAUNCH.format, ["", "wait=False", "wait=False, lr=1"])
+    notebook = notebook_of(tmp_path / "live.ipynb", [DEFINITIONS, *launches])
+    with jupyter_lab(notebook, theme=theme, environment={"PYTHONPATH": str(OLD_KERNEL)} if kernel == 6 else {}) as page:
+        expect(run_cell(page, 0)).to_contain_text(f"defined on {kernel}.")
         try:
-            output = run_cell(page, 3)
-            expect(output).to_contain_text("training, step")
-            expect(page.locator(".jp-InputPrompt").nth(3)).to_have_text("[4]:")
-            page.get_by_role("button", name="Restart the kernel", exact=True).click()
-            page.get_by_role("dialog").get_by_role("button", name="Confirm Kernel Restart").click()
-            expect(page.locator(".jp-StatusBar-Widget")).to_contain_text("Restarting")
-            expect(page.locator(".jp-StatusBar-Widget")).to_contain_text("Idle")
-
-            output = run_cell(page, 4)
-            expect(page.locator(".jp-InputPrompt").nth(4)).to_have_text("[1]:")
-            expect(output).to_contain_text("training, step")
-            expect(output).to_contain_text("train/lr 3e-05")
-            output.get_by_role("button", name="Stop").click()
-            expect(output).to_contain_text("stopped at step")
+            reload_while_blocked(page, notebook, kernel)
+            attach_and_restart(page)
+            reload_in_the_background(page, notebook)
         finally:
-            run.stop()
+            tl.Run(tmp_path / "run").stop()
+
+
+def reload_while_blocked(page, notebook, kernel):
+    output = run_cell(page, 1)
+    expect(output.locator("[data-title=loss] .scatterlayer .trace").first).to_be_attached()
+    expect(output.locator("audio")).to_be_visible()
+    if kernel == 6:
+        expect(output).to_contain_text("Interrupt it to stop")
+        expect(output.get_by_role("button", name="Stop")).to_have_count(0)
+    save(page, notebook)
+    page.reload()
+    with page.context.expect_page() as opening:
+        output.get_by_role("link", name="own page").click()
+    own_page = opening.value.locator("body")
+    expect(own_page).to_contain_text("training, step")
+    press(own_page, "Stop")
+    expect(own_page).to_contain_text("stopped at step")
+    opening.value.close()
+    expect_final_view(output)
+
+
+def attach_and_restart(page):
+    output = run_cell(page, 2)
+    expect(output).to_contain_text("training, step")
+    expect(run_cell(page, 3)).to_contain_text("by a call that differs from this one")
+    expect(run_cell(page, 2)).to_contain_text("attaches to it")
+    expect(output).to_contain_text(" left")
+    restart_kernel(page)
+    expect(output).to_contain_text("no longer live")
+    expect(output.get_by_role("button", name="Stop")).to_have_count(0)
+    assert " left" not in output.inner_text()
+
+    run_cell(page, 0)
+    run_cell(page, 2)
+    expect(page.locator(".jp-InputPrompt").nth(2)).to_have_text("[2]:")
+    expect(output).to_contain_text("attaches to it")
+    expect(output).to_contain_text("training, step")
+
+
+def reload_in_the_background(page, notebook):
+    assert WIDGET in kinds_saved(page, notebook, 2)
+    page.reload()
+    press(output := output_of(page, 2), "Stop")
+    expect_final_view(output)
+    assert kinds_saved(page, notebook, 2) == {"text/html", "image/png", "text/plain"}
+    restart_kernel(page)
+    page.reload()
+    expect_final_view(output)

@@ -1,5 +1,6 @@
 """Steering, forking, replaying and averaging afterwards."""
 
+import gc
 import json
 import math
 import shutil
@@ -10,6 +11,7 @@ import torch
 from toys import (
     Denoiser,
     Points,
+    Slow,
     assert_close_weights,
     assert_identical,
     assert_same_run,
@@ -21,7 +23,8 @@ from toys import (
 import trainlab as tl
 from trainlab.engine.store import history
 from trainlab.engine.store.posthoc import exponent, power_decay
-from trainlab.lab.dashboard import Dashboard
+from trainlab.lab.charts import charts_of
+from trainlab.lab.view import RunView
 from trainlab.recipes.text.commands import experiment
 
 SETTINGS = dict(steps=12, batch_size=8, micro_batch=4, log_every=1, save_every=4, keep=9, ema=0.9, schedule="cosine")
@@ -171,16 +174,101 @@ def test_an_average_built_afterwards_equals_one_tracked_directly(tmp_path):
     assert distances.idxmin() == 0.17
 
 
-def test_the_dashboard_reads_only_what_is_new(parent, tmp_path, monkeypatch):
-    run = tl.Run(shutil.copytree(parent.path, tmp_path / "run"))
-    dashboard = Dashboard(run, live=False)
-    dashboard.refresh()
-    before, parsed, decode = dashboard.curves.value, [], history._decode
-    with run.directory.metrics_file.open("a") as file:
+def test_the_view_reads_only_what_is_new(parent, tmp_path, monkeypatch):
+    view = RunView(tl.Run(shutil.copytree(parent.path, tmp_path / "run")))
+    known, parsed, decode = {name: part["version"] for name, part in view.parts({}).items()}, [], history._decode
+    with view.run.directory.metrics_file.open("a") as file:
         file.write('{"step": 13, "train/loss": 9}\n')
     monkeypatch.setattr(history, "_decode", lambda text: parsed.append(text) or decode(text))
-    dashboard.smoothing.value = 0
-    assert dashboard.curves.value != before and {json.loads(line)["step"] for line in parsed} == {13}
+    assert list(view.parts(known)) == ["status", "charts"] and {json.loads(line)["step"] for line in parsed} == {13}
+
+
+class Fragile(Denoiser):
+    def __init__(self, until):
+        super().__init__()
+        self.until = until
+
+    def loss(self, batch):
+        return super().loss(batch * (1 if tl.progress().step < self.until else math.nan))
+
+
+@pytest.mark.filterwarnings("ignore:Step")
+@pytest.mark.parametrize("processes", [1, 2])
+def test_the_advice_after_a_nan_works_as_it_is_written(tmp_path, processes):
+    def advice(**settings):
+        with pytest.raises((FloatingPointError, tl.RunFailed)) as failure:
+            tl.fit(Fragile(settings.pop("until")), Points(), steps=40, processes=processes, **settings)
+        return str(failure.value)
+
+    run = tl.fit(Denoiser(), Points(), out=tmp_path / "earlier", steps=30)
+    imports, call = advice(until=20, out=(out := tmp_path / "it's")).strip().splitlines()[-1].split(";")
+    gc.collect()
+    exec(imports.strip(), names := {"run": run})
+    replay = eval(call, names)
+    assert replay.first_nonfinite and f"Step 20 of {out}:" in repr(replay)
+    assert ".replay(" not in advice(until=1, out=run.path, overwrite=True)  # it would replay the run that came back
+
+
+class Broken(Denoiser):
+    def loss(self, batch):
+        return self.net(batch[:, :3]) if tl.progress().step == 3 else super().loss(batch)
+
+
+def test_a_failed_view_begins_with_the_users_own_line(tmp_path):
+    with pytest.raises(RuntimeError):
+        tl.fit(Broken(), Points(), out=tmp_path, steps=5, save_every=2)
+    page = RunView(tl.Run(tmp_path)).status()["trouble"]
+    in_order = [
+        "of test_lab.py",
+        "self.net(batch[:, :3])",
+        "mat1 and mat2",
+        "resumes from step 2",
+        "<details",
+        "torch/nn",
+    ]
+    assert sorted(in_order, key=page.index) == in_order
+
+
+def test_the_same_rate_is_no_change_and_a_save_names_its_step(tmp_path, capsys):
+    run = tl.fit(Slow(), Points(), out=tmp_path, steps=10**6, lr=0.01, wait=False)
+    try:
+        run.set(lr=0.01).save()
+    finally:
+        run.stop()
+    assert not run.changes and f"Saved step {run._pinned()[0]} of" in capsys.readouterr().out
+
+
+def test_headline_metrics_may_be_named_afterwards(tmp_path):
+    setup = experiment(width=16, blocks=1, heads=2, condition=8, sample_steps=2, valid_rows=4)
+    assert charts_of(setup.fit(out=tmp_path / "text", steps=1, batch_size=2)).panels[1].title == "bits_per_token"
+    setup.recipe.headline_metrics = ("grad_norm",)
+    run = setup.fit(out=tmp_path / "text", steps=2, batch_size=2)
+    assert charts_of(run).panels[1].title == "grad_norm" and tl.Run(run.path).load() is not None
+
+
+def test_a_comparison_has_no_internal_rows_and_averages_only_what_is_alike(tmp_path):
+    class Scaled(Denoiser):
+        def loss(self, batch, scale=1):
+            return super().loss(scale * batch)
+
+    def fit(name, recipe, **settings):
+        return tl.fit(recipe, Points(), Points(9), out=tmp_path / name, steps=3, valid_every=1, **settings)
+
+    runs = [fit("a", Scaled()), fit("b", Scaled(), seed=1), fit("plain", Denoiser())]
+    Scaled.loss.__defaults__ = (2,)
+    comparison = tl.compare([*runs, fit("doubled", Scaled(), seed=2)], over="seed")
+    assert list(comparison.settings.index) == ["recipe", "seed", "code of Scaled.loss"]
+    assert list(comparison.groups.values()) == [["a", "b"], ["plain"], ["doubled"]]
+    losses = runs[1].history["valid/loss"]
+    assert comparison.summary.loc["b", ["status", "best", "best_step"]].tolist() == [
+        "finished",
+        losses.min(),
+        losses.idxmin(),
+    ]
+    with pytest.raises(ValueError, match="Did you mean seed"):
+        tl.compare(runs, over="sead")
+    with pytest.warns(UserWarning, match="also differ in: recipe"):
+        tl.compare(runs[1:], over="seed")
 
 
 def test_report_from_the_command_line(call, parent, tmp_path):

@@ -1,6 +1,8 @@
 """Real kernels, through papermill."""
 
 import json
+import threading
+from contextlib import suppress
 from pathlib import Path
 
 import nbformat
@@ -9,6 +11,7 @@ import pytest
 from test_portrait import TINY
 
 import trainlab as tl
+from trainlab.lab.controls import Controls
 
 EXPERIMENTS = sorted((Path(__file__).parents[1] / "nbs" / "experiments").glob("*.ipynb"))
 PORTRAIT = json.loads(json.dumps(TINY))  # papermill takes lists, not tuples
@@ -94,11 +97,71 @@ def test_experiment(notebook, tmp_path):
     cells = execute(notebook, tmp_path, out="run", **SMALL[notebook.stem])
     runs = [tl.Run(record.parent) for record in tmp_path.rglob("run.json")]
     assert {run.status for run in runs} - {"stopped"} == {"finished"}
+    assert not any("overwrite=True" in cell.source for cell in cells)
+    if notebook.stem == "lab":  # it has steered its run, and found the outlier
+        assert tl.Run(tmp_path / "run/main").latest["train/lr"] == pytest.approx(3e-4)
+        assert any(text.startswith("(1234,") for cell in cells for text in shown(cell, "text/plain"))
     launch = next(cell for cell in cells if "processes=processes" in cell.source or "tl.compare" in cell.source)
     assert shown(launch, "text/html") or "wait=False" in launch.source
     if notebook.stem not in TUTORIALS:
         assert 2 in [run.settings["processes"] for run in runs]
         assert len(shown(launch, "image/png")) >= 2 or "wait=False" in launch.source
+
+
+def press_every_button(folder, done):
+    """Of each run, as soon as it is live."""
+    pressed = set()
+    while not done.wait(0.02):
+        for record in set(folder.rglob("progress.json")) - pressed:
+            with suppress(FileNotFoundError):
+                controls = Controls(tl.Run(record.parent))
+                for button in controls.state()["buttons"]:
+                    controls.press(button, "0.002")
+                    pressed.add(record)
+
+
+@pytest.mark.parametrize("name", ["lab", "first_recipe", "gan", "own_loop", "finetune"])
+def test_a_starter_survives_its_own_buttons(name, tmp_path):
+    """At full length, where the starter expects a trained model."""
+    options = {"model_name": "tiny", "steps": 600} if name == "finetune" else {}
+    if options:
+        write_tiny_gpt2(tmp_path / "tiny")
+    threading.Thread(target=press_every_button, args=(tmp_path, done := threading.Event())).start()
+    try:
+        execute(EXPERIMENTS[0].with_stem(name), tmp_path, out="run", processes=1, **options)
+    finally:
+        done.set()
+    assert {tl.Run(record.parent).status for record in tmp_path.rglob("run.json")} == {"stopped"}
+
+
+def test_calls_that_train_nothing_show_their_run(tmp_path):
+    loop = """
+import time
+def loop(rate):
+    while not tl.stopping():
+        tl.log({"loss": rate})
+        time.sleep(0.02)
+    return rate
+"""
+    fit = "run = tl.fit(toy := Toy(), data, data, batch_size=4, {})"
+    refused = "try:\n    {}\nexcept ValueError as problem:\n    print(problem)"
+    later = "import threading\nthreading.Timer(3, run.stop).start()\n"
+    cells = [
+        SETUP + RECIPE + loop + fit.format("out='a', steps=4"),
+        fit.format("out='a', steps=4"),
+        fit.format("out='b', steps=10**7, save_every='1s', wait=False") + "\nrun.save();",
+        refused.format(fit.format("out='b', steps=10**6")),
+        later + fit.format("out='b', steps=10**7, save_every='1s', overwrite=True"),
+        "assert torch.equal(toy.net.weight, run.weights()['net.weight'])",
+        "run = tl.launch(loop, 0.5, out='c', wait=False)",
+        refused.format("tl.launch(loop, 0.25, out='c')"),
+        later + "assert tl.launch(loop, 0.5, out='c').result == 0.5",
+    ]
+    _, again, _, changed, attached, _, _, other, _ = execute(notebook_of(tmp_path / "cells.ipynb", cells), tmp_path)
+    assert len(shown(again, "image/png")) == 3 and "finished at step 4" in shown(again, "text/html")[0]
+    assert "10000000 | 1000000" in changed.outputs[0].text and "0.5 | 0.25" in other.outputs[0].text
+    assert "attaches" in attached.outputs[0].text and "stopped at step" in shown(attached, "text/html")[0]
+    assert (tmp_path / "done.ipynb").stat().st_size < 1e6
 
 
 @pytest.mark.cold

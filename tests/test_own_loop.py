@@ -22,7 +22,8 @@ from toys import Denoiser, Points, eventually, processes_of, snapshot
 import trainlab as tl
 from trainlab.engine.launch import stopping
 from trainlab.engine.launch.calls import call_on_ranks
-from trainlab.lab.dashboard import Dashboard
+from trainlab.lab.controls import Controls
+from trainlab.lab.view import script
 
 
 @pytest.fixture
@@ -80,9 +81,12 @@ def test_an_accelerate_loop_is_distributed_and_is_a_run_like_any_other(tmp_path,
     assert not run.history["Rank/mine"].any() and [one.name for one in run.previews(8)] == ["mel", "sound"]
     events = EventAccumulator(str(out / "trackers/tensorboard")).Reload()
     assert len(events.Scalars("loss")) == 8 and events.Tags()["audio"] == ["previews/sound"]
-    page = Path(call("report", out, "--json")["report"]).read_text()
+    page = Path(call("report", out, "--json")["report"]).read_text().replace(script(), "")
     assert page.count("<img") == 2 and "<audio" in page and "args.epochs" in page
-    assert call("watch", out, "--json")["step"] == 8 and list(Dashboard(run).steering.buttons) == ["Stop"]
+    lock = run.directory.lock()
+    assert Controls(run).state()["buttons"] == ["stop"]
+    lock.release()
+    assert call("watch", out, "--json")["step"] == 8
     tl.fit(Denoiser(), Points(), out=tmp_path / "fitted", steps=2)
     assert tl.runs(tmp_path).loc["run", "function"] == "train" and "<img" in tl.compare(tmp_path)._repr_html_()
     assert tl.compare([run]).shown == ["loss", "Rank/mine"] and run.checkpoints == []

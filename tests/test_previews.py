@@ -15,6 +15,7 @@ from toys import Denoiser, Points
 import trainlab as tl
 from trainlab.engine.contract.previews import save_previews
 from trainlab.lab.report import report_html
+from trainlab.lab.view import script
 
 
 class Analysed(Denoiser):
@@ -43,7 +44,7 @@ def test_they_reach_the_report_and_the_comparison(tmp_path):
     assert not plt.get_fignums() and files["rising"] != files["falling"]
     assert np.asarray(PIL.Image.open(io.BytesIO(files["signed"])))[0, :, 0].tolist() == [0, 64, 128, 255]
     assert json.loads(files["scores"])["rows"][0] == ["<script>$1$", 0]
-    for page in (report_html(run), tl.compare([run])._repr_html_()):
+    for page in (report_html(run).replace(script(), ""), tl.compare([run])._repr_html_()):
         assert all(f'alt="{name}"' in page for name in files.keys() - {"scores"})
         assert "&lt;script&gt;$1$</code>" in page and "<script>" not in page and "first 100 of 120 rows" in page
 

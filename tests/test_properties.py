@@ -5,8 +5,10 @@ import json
 import math
 import tarfile
 import tempfile
+import warnings
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import torch
 from hypothesis import given, settings
@@ -16,6 +18,7 @@ import trainlab as tl
 from trainlab.engine.base.processes import Group
 from trainlab.engine.data.loading import deal
 from trainlab.engine.data.order import indices_of
+from trainlab.engine.store import history
 from trainlab.engine.store.history import HistoryReader, append_start, row_line
 from trainlab.recipes.speech.manifests import Manifest
 
@@ -122,3 +125,21 @@ def test_the_metrics_reader_follows_rows_kills_and_resumes(story):
                 expected = {n: row for n, row in expected.items() if n <= step}
         assert json.dumps(HistoryReader(file).rows(), sort_keys=True) == json.dumps(expected, sort_keys=True)
         assert max((n for n, _ in HistoryReader(file, tail=400).latest().values()), default=step) == step
+
+
+rows = st.builds(row_line, st.integers(1, 30), metrics)
+lines = st.one_of(
+    rows, rows, rows, st.sampled_from(['{"event": "start", "step": 9}\n', '{"step": 3, "x\n', '{"a": 1}\n'])
+)
+
+
+@seeded
+@given(st.lists(lines, max_size=40))
+def test_a_history_reads_the_same_in_blocks_as_line_by_line(story):
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(record=True) as heard:
+        warnings.simplefilter("always")
+        (file := Path(folder, "metrics.jsonl")).write_text("".join(story))
+        slowly, damage = HistoryReader(file).rows(), [str(warning.message) for warning in heard]
+        with mock.patch.object(history, "_WORTH_ARROW", 1):
+            assert json.dumps(HistoryReader(file).rows(), sort_keys=True) == json.dumps(slowly, sort_keys=True)
+        assert [str(warning.message) for warning in heard] == 2 * damage

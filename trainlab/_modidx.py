@@ -2990,6 +2990,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                     'trainlab.lab.media.Card.width': ('lab/media.html#card.width', 'trainlab/lab/media.py'),
                                     'trainlab.lab.media._body': ('lab/media.html#_body', 'trainlab/lab/media.py'),
                                     'trainlab.lab.media._cards': ('lab/media.html#_cards', 'trainlab/lab/media.py'),
+                                    'trainlab.lab.media._fitting': ('lab/media.html#_fitting', 'trainlab/lab/media.py'),
                                     'trainlab.lab.media._label': ('lab/media.html#_label', 'trainlab/lab/media.py'),
                                     'trainlab.lab.media._row_html': ('lab/media.html#_row_html', 'trainlab/lab/media.py'),
                                     'trainlab.lab.media._side_by_side': ('lab/media.html#_side_by_side', 'trainlab/lab/media.py'),

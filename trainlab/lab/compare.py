@@ -32,7 +32,7 @@ from .busy import kernel_shell
 from .charts import Charts, Line, Panel, headline_of, place_of, style_of
 from .curves import draw_charts
 from .listing import Location, runs, standing_of
-from .media import as_text, picture_html, previews_html
+from .media import ROOM_IN_A_CELL, as_text, picture_html, previews_html
 from .view import ChartsView
 
 # %% ../../nbs/lab/11_compare.ipynb #c16f28c0
@@ -180,8 +180,9 @@ class Comparison:
         tables = coloured_table(self._table_of_means(), range(len(self.groups))) if self._over else ""
         tables += coloured_table(self._table().loc[list(numbers)], list(numbers.values()))
         previews = {name: run.previews() for name, run in self.runs.items()}
+        room = ROOM_IN_A_CELL / len(previews)
         cards = "".join(
-            f"<div><b>{as_text(name)}</b>{previews_html(own)}</div>" for name, own in previews.items() if own
+            f"<div><b>{as_text(name)}</b>{previews_html(own, room)}</div>" for name, own in previews.items() if own
         )
         grid = "display:grid;grid-template-columns:repeat(auto-fill,minmax(min(300px,100%),1fr));gap:16px"
         return f'{tables}<div style="{grid}">{cards}</div>'

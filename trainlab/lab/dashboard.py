@@ -29,7 +29,7 @@ from ..engine.store.reader import RunReader
 from .busy import answer_while_busy, kernel_shell
 from .charts import Charts, charts_of
 from .curves import draw_charts
-from .media import picture_html, preview_outputs, previews_html
+from .media import ROOM_IN_A_CELL, picture_html, preview_outputs, previews_html
 from .summary import status_html, trouble_html
 from .view import ChartsView, RunView, script, script_version, to_json, web_file
 
@@ -123,7 +123,7 @@ def show_charts(view: ChartsView, above: str = "", below: str = "") -> None:
 
 def show_interactively(run: RunReader) -> None:
     """A run that has ended, with its charts and the slider through its previews."""
-    show_charts(RunView(run), _header(run)["text/html"], previews_html(run.previews()))
+    show_charts(RunView(run), _header(run)["text/html"], previews_html(run.previews(), ROOM_IN_A_CELL))
 
 # %% ../../nbs/lab/08_dashboard.ipynb #46cc6bf8
 _BY_CELL: "WeakValueDictionary[tuple[str, Path], Dashboard]" = WeakValueDictionary()
@@ -187,7 +187,11 @@ class Dashboard:
         """Only a cell that is still running can add outputs. Otherwise the previews go into the third, as HTML."""
         widget, run = self.widget, self.run
         try:
-            widget.outputs = [_header(run), _curves(charts_of(run)), _html(previews_html(run.previews()))]
+            widget.outputs = [
+                _header(run),
+                _curves(charts_of(run)),
+                _html(previews_html(run.previews(), ROOM_IN_A_CELL)),
+            ]
             for handle, output in zip(self._handles, widget.outputs[: 2 if self._is_blocking else 3], strict=False):
                 if handle is not None:
                     handle.update(output, raw=True)
