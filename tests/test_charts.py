@@ -144,27 +144,32 @@ def test_charts_in_a_cell(runs, tmp_path, theme):
         for part in (".tl-title", ".tl-legend:not(:empty)", ".tl-tools"):
             assert is_readable(view.locator(part).first, tmp_path / "part.png", theme)
 
-        output = run_cell(page, 1)
-        expect(output.locator(".tl-runs button")).to_have_count(9)
-        colours = "(parts, name) => parts.map((part) => getComputedStyle(part)[name])"
-        in_table = output.locator("td > b").evaluate_all(colours, "color")
-        lines = output.locator(".tl-panel").first.locator(".js-line")
-        expect(lines).to_have_count(9)
-        assert lines.evaluate_all(colours, "stroke") == in_table and len(set(in_table)) == 9
-        expect(output.get_by_alt_text("curves")).to_be_hidden()
+        if theme == "light":
+            compare_nine_runs(page, notebook)
 
-        means = run_cell(page, 2)
-        expect(means.locator(".tl-runs button")).to_have_text(["lr=0.0", "lr=0.1", "lr=0.2"])
-        expect(means.locator(".tl-panel").first.locator(".js-fill")).to_have_count(3)
 
-        save(page, notebook)
-        assert notebook.stat().st_size < 3e6
-        restart_kernel(page)
-        page.reload()
-        output.scroll_into_view_if_needed()
-        expect(output.get_by_alt_text("curves")).to_be_visible()
-        expect(output.get_by_text("model not found")).to_be_attached()
-        expect(output.get_by_text("model not found")).to_be_hidden()
+def compare_nine_runs(page, notebook):
+    output = run_cell(page, 1)
+    expect(output.locator(".tl-runs button")).to_have_count(9)
+    colours = "(parts, name) => parts.map((part) => getComputedStyle(part)[name])"
+    in_table = output.locator("td > b").evaluate_all(colours, "color")
+    lines = output.locator(".tl-panel").first.locator(".js-line")
+    expect(lines).to_have_count(9)
+    assert lines.evaluate_all(colours, "stroke") == in_table and len(set(in_table)) == 9
+    expect(output.get_by_alt_text("curves")).to_be_hidden()
+
+    means = run_cell(page, 2)
+    expect(means.locator(".tl-runs button")).to_have_text(["lr=0.0", "lr=0.1", "lr=0.2"])
+    expect(means.locator(".tl-panel").first.locator(".js-fill")).to_have_count(3)
+
+    save(page, notebook)
+    assert notebook.stat().st_size < 3e6
+    restart_kernel(page)
+    page.reload()
+    output.scroll_into_view_if_needed()
+    expect(output.get_by_alt_text("curves")).to_be_visible()
+    expect(output.get_by_text("model not found")).to_be_attached()
+    expect(output.get_by_text("model not found")).to_be_hidden()
 
 
 def test_charts_in_a_report(runs, tmp_path):

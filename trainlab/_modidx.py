@@ -2945,6 +2945,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                      'trainlab.lab.curves._draw_line': ('lab/curves.html#_draw_line', 'trainlab/lab/curves.py'),
                                      'trainlab.lab.curves._draw_marks': ('lab/curves.html#_draw_marks', 'trainlab/lab/curves.py'),
                                      'trainlab.lab.curves._dress': ('lab/curves.html#_dress', 'trainlab/lab/curves.py'),
+                                     'trainlab.lab.curves._lay_out': ('lab/curves.html#_lay_out', 'trainlab/lab/curves.py'),
                                      'trainlab.lab.curves.draw_charts': ('lab/curves.html#draw_charts', 'trainlab/lab/curves.py'),
                                      'trainlab.lab.curves.draw_sweep': ('lab/curves.html#draw_sweep', 'trainlab/lab/curves.py')},
             'trainlab.lab.dashboard': { 'trainlab.lab.dashboard.Dashboard': ('lab/dashboard.html#dashboard', 'trainlab/lab/dashboard.py'),

@@ -15,8 +15,9 @@ import growth
 import loop
 import recipes
 import torch
+import view
 
-MEASURES = (gpu.papers, loop.overhead, loop.dashboard, recipes.steps, recipes.two_processes, loop.launch, loop.resume)
+MEASURES = (gpu.papers, loop.overhead, view.live_view, recipes.steps, recipes.two_processes, loop.launch, loop.resume)
 MEASURES += (
     loop.pause,
     recipes.text,
@@ -24,7 +25,7 @@ MEASURES += (
     recipes.speech,
     recipes.image,
     growth.tenfold,
-    growth.long_files,
+    growth.long_manifest,
 )
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """What ten times the data on disk does to start-up time and peak memory, and what very long files cost."""
 
-import json
 import os
 import subprocess
 import sys
@@ -11,12 +10,9 @@ from pathlib import Path
 import numpy as np
 import PIL.Image
 import soundfile
-import torch
 from timing import peak_memory, quiet, seconds, show
 
 import trainlab as tl
-from trainlab.engine.contract.previews import save_previews
-from trainlab.lab.dashboard import Dashboard
 from trainlab.recipes.portrait.synthetic import drawn_face
 from trainlab.recipes.speech.manifests import Manifest
 from trainlab.recipes.text.embedded import python_lines
@@ -119,32 +115,9 @@ def tenfold() -> None:
         show("… peak memory", [max(first[1], again[1])], [max(first_small[1], again_small[1])], "≤ 1.5", "MB")
 
 
-def long_files() -> None:
-    class Mean(tl.Recipe):
-        def __init__(self) -> None:
-            super().__init__()
-            self.mean = torch.nn.Parameter(torch.zeros(()))
-
-        def loss(self, batch: torch.Tensor) -> torch.Tensor:
-            return (batch - self.mean).square().mean()
-
-    def log(steps: range) -> None:
-        rows = ({"step": n, "train/loss": n**-0.5, "train/lr": 1e-3, "train/grad_norm": 1 + n % 7} for n in steps)
-        with run.directory.metrics_file.open("a") as file:
-            file.writelines(json.dumps(row) + "\n" for row in rows)
-
+def long_manifest() -> None:
     with tempfile.TemporaryDirectory() as scratch, quiet():
         with (manifest := Path(scratch, "list.txt")).open("w") as file:
             file.writelines(f"en|clips/{n}.wav|some words|{'1234 ' * 100}\n" for n in range(1_000_000))
-        found = {"Indexing a manifest of a million rows": seconds(partial(Manifest, manifest))}
-        run = tl.fit(Mean(), torch.ones(4), out=Path(scratch, "run"), steps=1)
-        log(range(2, 1_000_001))
-        for step in range(1000, 1_000_001, 1000):
-            save_previews({"picture": tl.Image(torch.rand(32, 32))}, run.directory.media / f"step-{step}")
-        view = Dashboard(tl.Run(run.path), live=False)
-        found["Opening the dashboard on a million rows and a thousand previews"] = seconds(view.refresh)
-        log(range(1_000_001, 1_000_101))
-        found["… redrawing its curves"] = seconds(lambda: view.smoothing.set_trait("value", 0.3))
-        found["… showing another preview"] = seconds(lambda: view.slider.set_trait("value", 9))
-    for what, time in found.items():
-        print(f"| {what} | {time:.2f} s | | |", flush=True)
+        time = seconds(partial(Manifest, manifest))
+    print(f"| Indexing a manifest of a million rows | {time:.2f} s | | |", flush=True)

@@ -11,8 +11,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import nbclient
-import nbformat
 import torch
 from timing import DEVICE, Clock, interleaved, now, quiet, seconds, show, skip
 from torch import Tensor, nn
@@ -21,7 +19,6 @@ from torch.utils.data import DataLoader
 import trainlab as tl
 from trainlab.engine.launch.supervisor import reserve_port
 
-HERE = Path(__file__).parent
 ITEMS = [{"x": torch.randn(64), "y": torch.randn(1)} for _ in range(4096)]
 
 
@@ -137,28 +134,6 @@ def overhead() -> None:
     found = interleaved({name: lambda train=train: step_of(train) for name, train in arms.items()}, rounds=5)
     for name in peers:
         show(f"… {name}'s / a plain loop's", found[name], found["plain"])
-
-
-def watched(steps: int = 15_000, rounds: int = 3) -> dict[str, list[float]]:
-    """In a kernel, where `fit` opens the dashboard unless the seam is told that there is none."""
-    from unittest.mock import patch
-
-    def unwatched() -> float:
-        with patch("trainlab.lab.watch.kernel_shell", lambda: None):
-            return step_of(with_trainlab, steps)
-
-    return interleaved(
-        {"on": lambda: step_of(with_trainlab, steps, trackers=["tensorboard"]), "off": unwatched}, rounds
-    )
-
-
-def dashboard() -> None:
-    cell = "import json, torch, loop; torch.set_num_threads(1); found = loop.watched()"
-    notebook = nbformat.v4.new_notebook(
-        cells=[nbformat.v4.new_code_cell(c) for c in (cell, "print(json.dumps(found))")]
-    )
-    found = json.loads(nbclient.execute(notebook, cwd=str(HERE), kernel_name="python3").cells[1].outputs[0].text)
-    show("… ours with the dashboard live and TensorBoard on / without", found["on"], found["off"], "≤ 1.05")
 
 
 PLAIN_SCRIPT = """

@@ -66,20 +66,29 @@ def _dress(axes: Axes, title: str, may_be_log: bool) -> None:
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.4g}"))
     axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    title = textwrap.fill(title, 28, max_lines=3, placeholder="…")
-    axes.set_title(title, loc="left", fontsize=10, color=INK, fontweight="bold", parse_math=False)
+    axes.set_title(title, loc="left", y=1, fontsize=10, color=INK, fontweight="bold", parse_math=False)
     axes.tick_params(labelsize=8, length=0, colors=INK)
     axes.grid(color=INK, alpha=0.25)
     axes.spines[:].set_visible(False)
 
-# %% ../../nbs/lab/01_curves.ipynb #291b1f11
-def _add_legend(figure: Figure, entries: Mapping[str, Any]) -> None:
-    labels = [textwrap.fill(label, 60) for label in entries]
-    columns = max(1, min(len(labels), 120 // (max(map(len, labels)) + 8)))
-    figure.set_figheight(figure.get_figheight() + 0.2 * math.ceil(len(labels) / columns))
-    style: dict[str, Any] = {"fontsize": 8, "frameon": False, "labelcolor": INK, "loc": "outside lower left"}
+# %% ../../nbs/lab/01_curves.ipynb #4bd773c4
+def _add_legend(figure: Figure, entries: Mapping[str, Any]) -> float:
+    """Returns its height in inches."""
+    labels = [textwrap.fill(label, 110) for label in entries]
+    columns = max(1, min(len(labels), 125 // (max(map(len, labels)) + 8)))
+    style: dict[str, Any] = {"fontsize": 8, "frameon": False, "labelcolor": INK, "loc": "lower left"}
     for text in figure.legend(list(entries.values()), labels, ncols=columns, **style).get_texts():
         text.set_parse_math(False)
+    return 0.1 + 0.17 * math.ceil(sum(label.count("\n") + 1 for label in labels) / columns)
+
+
+def _lay_out(figure: Figure, rows: int, legend: float) -> None:
+    """By arithmetic, in inches. Matplotlib's own layout would take three times as long as the drawing."""
+    title = 0.1 + 0.17 * max(axes.get_title("left").count("\n") + 1 for axes in figure.axes)
+    plot, ticks = 1.35, 0.28
+    figure.set_figheight(height := rows * (title + plot + ticks) + legend)
+    top, bottom = 1 - title / height, (ticks + legend) / height
+    figure.subplots_adjust(left=0.08, right=0.98, top=top, bottom=bottom, wspace=0.33, hspace=(title + ticks) / plot)
 
 
 def _as_png(figure: Figure) -> bytes:
@@ -94,17 +103,16 @@ def draw_charts(charts: Charts) -> bytes | None:
     if not (panels := drawn["panels"]):
         return None
     columns = len(panels) if len(panels) <= 4 else 3
-    rows, legend = math.ceil(len(panels) / columns), dict[str, Any]()
-    figure = Figure(figsize=(9, 1.9 * rows), dpi=100, layout="constrained")
+    figure, rows, legend = Figure(figsize=(9, 2), dpi=100), math.ceil(len(panels) / columns), dict[str, Any]()
     for number, panel in enumerate(panels, 1):
         axes = figure.add_subplot(rows, columns, number)
         is_rate = panel["title"].rpartition("/")[2] == "lr"
         for line in panel["lines"]:
             _draw_line(axes, line, is_smoothed=not is_rate)
         _draw_marks(axes, drawn["marks"])
-        _dress(axes, panel["title"], may_be_log=not is_rate)
+        _dress(axes, textwrap.fill(panel["title"], 78 // columns), may_be_log=not is_rate)
         legend |= {label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}
-    _add_legend(figure, dict(sorted(legend.items(), key=lambda entry: entry[0] in _MARKS)))
+    _lay_out(figure, rows, _add_legend(figure, dict(sorted(legend.items(), key=lambda entry: entry[0] in _MARKS))))
     return _as_png(figure)
 
 # %% ../../nbs/lab/01_curves.ipynb #8f29a8aa

@@ -115,10 +115,13 @@ def _before_widget(name: str, content: str) -> Output:
 
 def show_charts(view: ChartsView, above: str = "", below: str = "") -> None:
     """`above` and `below` are HTML that stands beside the picture, and is hidden with it."""
-    widget, picture = ViewWidget(view), draw_charts(view.charts())
+    widget = ViewWidget(view)
+    handle = display(_html(""), raw=True, display_id=True)
+    display(widget.as_output(), raw=True)  # first, so that the browser can work while the picture is drawn
+    picture = draw_charts(view.charts())
     output = _before_widget(widget.name, above + picture_html(picture, "curves") + below)
-    output |= {"image/png": base64.b64encode(picture).decode()} if picture else {}
-    display(output, widget.as_output(), raw=True)
+    if handle is not None:
+        handle.update(output | ({"image/png": base64.b64encode(picture).decode()} if picture else {}), raw=True)
 
 
 def show_interactively(run: RunReader) -> None:
@@ -132,7 +135,7 @@ _BY_CELL: "WeakValueDictionary[tuple[str, Path], Dashboard]" = WeakValueDictiona
 class Dashboard:
     """`is_blocking` says that the cell waits for the run, and will call `close`."""
 
-    period = 0.75  # seconds
+    period = 1.2  # seconds
 
     def __init__(self, run: RunReader, is_blocking: bool) -> None:
         self.run, self._is_blocking, self._closing = run, is_blocking, threading.Event()
@@ -169,7 +172,7 @@ class Dashboard:
                 if not has_warned:
                     has_warned = True
                     warnings.warn(f"The live view failed ({error!r}); training is not affected.", stacklevel=1)
-            self._closing.wait(self.period)
+            self._closing.wait(self.period if self.widget.charts else 0.3)
         if not self._is_blocking:
             with suppress(FileNotFoundError):  # the run was deleted
                 self._finish()

@@ -21,5 +21,5 @@ for (;;) {
   } catch (error) {
     pageView.lose(error instanceof TypeError ? undefined : error.message);
   }
-  await new Promise((resolve) => setTimeout(resolve, 750));
+  await new Promise((resolve) => setTimeout(resolve, 1000));
 }

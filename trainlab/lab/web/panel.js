@@ -21,8 +21,10 @@ function asLabel(text) {
 function smoothed(values, radius) {
   return values.map((_, place) => {
     const reach = Math.min(radius, Math.max(1, place), Math.max(1, values.length - 1 - place));
-    const near = values.slice(Math.max(0, place - reach), place + reach + 1);
-    return near.reduce((sum, value) => sum + value) / near.length;
+    const [first, end] = [Math.max(0, place - reach), Math.min(values.length, place + reach + 1)];
+    let sum = 0;
+    for (let near = first; near < end; near++) sum += values[near];
+    return sum / (end - first);
   });
 }
 
