@@ -86,7 +86,7 @@ def point_and_zoom(view):
         other, f"({{ layout: {{ xaxis: {{ range }} }} }}) => range[0] > 10000 && range[0] < {SPIKE} && range[1] < 15000"
     )
     until(loss, "plot => plot.data[0].x.length > 200")  # more rows than the whole line had there
-    press(view, "Reset zoom")
+    mouse.dblclick(x, y + 40)
     until(other, f"plot => plot.layout.xaxis.range[1] > {ROWS}")
 
 
@@ -98,6 +98,7 @@ def reach_every_metric(view):
     expect(titles).to_have_count(12)
     press(view, "optimiser and speed (3)")
     expect(titles).to_have_text(["lr", "grad_norm", "examples_per_second"])
+    until(plot_of(view, "lr"), "plot => plot.layout.yaxis.range[0] > 0")  # a constant must not look like zero
     view.get_by_placeholder("Filter metrics").fill("SOME_length")
     expect(titles).to_have_text([SLY])
     assert titles.evaluate("title => title.parentNode.scrollWidth <= title.parentNode.clientWidth")
@@ -152,6 +153,7 @@ def compare_nine_runs(page, notebook):
     output = run_cell(page, 1)
     expect(output.locator(".tl-runs button")).to_have_count(9)
     colours = "(parts, name) => parts.map((part) => getComputedStyle(part)[name])"
+    expect(output.locator("td > b")).to_have_count(9)
     in_table = output.locator("td > b").evaluate_all(colours, "color")
     lines = output.locator(".tl-panel").first.locator(".js-line")
     expect(lines).to_have_count(9)

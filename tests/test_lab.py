@@ -3,6 +3,7 @@
 import gc
 import json
 import math
+import re
 import shutil
 
 import pandas as pd
@@ -183,6 +184,15 @@ def test_the_view_reads_only_what_is_new(parent, tmp_path, monkeypatch):
     assert list(view.parts(known)) == ["status", "charts"] and {json.loads(line)["step"] for line in parsed} == {13}
 
 
+class StopsAt(tl.Callback):
+    def __init__(self, step):
+        self.step = step
+
+    def after_step(self, training):
+        if training.step == self.step:
+            training.stop("enough")
+
+
 class Fragile(Denoiser):
     def __init__(self, until):
         super().__init__()
@@ -269,6 +279,23 @@ def test_a_comparison_has_no_internal_rows_and_averages_only_what_is_alike(tmp_p
         tl.compare(runs, over="sead")
     with pytest.warns(UserWarning, match="also differ in: recipe"):
         tl.compare(runs[1:], over="seed")
+
+
+def test_a_mean_over_seeds_keeps_a_grids_choices_apart_and_says_where_it_ends(tmp_path):
+    def make(scale):
+        return tl.Experiment(Denoiser(), scale * Points().points, Points(9), dict(steps=4, valid_every=2))
+
+    runs = tl.grid(make, {"scale": [1, 5], "seed": [0, 1]}, out=tmp_path)
+    assert list(tl.compare(runs, over="seed").groups) == ["scale=1", "scale=5"]
+    assert list(tl.compare(runs, over="scale").groups) == ["seed=0", "seed=1"]
+
+    by_hand = [make(scale).fit(out=tmp_path / f"by-hand-{scale}") for scale in (1, 5)]
+    with pytest.warns(UserWarning, match="have the same seed"):
+        tl.compare(by_hand, over="seed")
+    by_hand[1] = make(1).fit(out=tmp_path / "short", seed=1, callbacks=[StopsAt(2)])
+    with pytest.warns(UserWarning, match="short ends at step 2"):
+        shown = repr(tl.compare(by_hand, over="seed"))
+    assert re.search(rf"{sum(run.history.loc[2, 'valid/loss'] for run in by_hand) / 2:.5g} ± \S+ at step 2", shown)
 
 
 def test_report_from_the_command_line(call, parent, tmp_path):

@@ -150,7 +150,7 @@ def loop(rate):
         SETUP + RECIPE + loop + fit.format("out='a', steps=4"),
         fit.format("out='a', steps=4"),
         fit.format("out='b', steps=10**7, save_every='1s', wait=False") + "\nrun.save();",
-        refused.format(fit.format("out='b', steps=10**6")),
+        refused.format("tl.fit(Toy(), 2 * data, data, batch_size=4, out='b', steps=10**6, processes=2)"),
         later + fit.format("out='b', steps=10**7, save_every='1s', overwrite=True"),
         "assert torch.equal(toy.net.weight, run.weights()['net.weight'])",
         "run = tl.launch(loop, 0.5, out='c', wait=False)",
@@ -159,7 +159,8 @@ def loop(rate):
     ]
     _, again, _, changed, attached, _, _, other, _ = execute(notebook_of(tmp_path / "cells.ipynb", cells), tmp_path)
     assert len(shown(again, "image/png")) == 3 and "finished at step 4" in shown(again, "text/html")[0]
-    assert "10000000 | 1000000" in changed.outputs[0].text and "0.5 | 0.25" in other.outputs[0].text
+    assert all(f"\n  {name} " in changed.outputs[0].text for name in ("steps", "processes", "data of train"))
+    assert "0.5 | 0.25" in other.outputs[0].text
     assert "attaches" in attached.outputs[0].text and "stopped at step" in shown(attached, "text/html")[0]
     assert (tmp_path / "done.ipynb").stat().st_size < 1e6
 

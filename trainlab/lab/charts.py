@@ -102,7 +102,7 @@ ENGINE_FIGURES = ("lr", "grad_norm", "skipped", "examples_per_second")
 
 def place_of(column: str, columns: Iterable[str]) -> tuple[str, str]:
     """The title of a column's panel and the label of its line, in a run of `fit` that has these `columns`."""
-    label, _, title = column.partition("/") if "/" in column else ("as logged", "", column)
+    label, _, title = column.partition("/") if "/" in column else ("value", "", column)
     if label != "valid":
         return title, "train" if column == "speed/examples_per_second" else label
     if average := re.match(r"ema([\d.e-]+)/", title):
@@ -120,10 +120,10 @@ _SPLITS = ("train", "training", "valid", "val", "validation", "eval", "test")
 def own_place_of(column: str) -> tuple[str, str]:
     parts = re.split(r"[/_]", column)
     if len(parts) > 1 and parts[0].lower() in _SPLITS:
-        return column[len(parts[0]) + 1 :], column[: len(parts[0]) + 1] + "…"
+        return column[len(parts[0]) + 1 :], parts[0]
     if len(parts) > 1 and parts[-1].lower() in _SPLITS:
-        return column[: -len(parts[-1]) - 1], "…" + column[-len(parts[-1]) - 1 :]
-    return column, "as logged"
+        return column[: -len(parts[-1]) - 1], parts[-1]
+    return column, "value"
 
 # %% ../../nbs/lab/00_charts.ipynb #98c978fa
 HEADLINE_PANELS = 6

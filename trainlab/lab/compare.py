@@ -12,6 +12,7 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import reduce
 from itertools import product
 from pathlib import Path
@@ -46,6 +47,10 @@ def _from_code(run: Run) -> dict[str, str]:
         )
     shown_elsewhere = {"self", "self.config", *(name.rpartition("[")[0] for name in values)}
     internal = ("defaults of ", "methods of ")
+    values |= {
+        key: fact for key, fact in identity.get("facts", {}).items() if key.startswith(("length of ", "contents of "))
+    }
+    values |= {f"args.{name}": text for name, text in run.directory.record()["recipe"].get("texts", {}).items()}
     return {k: v for k, v in values.items() if k not in shown_elsewhere and not k.startswith(internal)} | code
 
 
@@ -58,24 +63,34 @@ def differing_settings(chosen: Mapping[str, Run]) -> pd.DataFrame:
             row = [own.get(key) for own in known]
             values = {repr(value) for value in row if value is not None or source is settings_of}
             is_inner = key.startswith("self.") and key.count(".") > 1
-            is_repeated = is_inner and row in (other for name, other in rows.items() if name.startswith("self."))
-            if len(values) > 1 and not is_repeated:
+            is_repeated = is_inner and list(map(str, row)) in (list(map(str, other)) for other in rows.values())
+            if len(values) > 1 and not is_repeated and key not in ("saves_by_time", "auto_micro_batch"):
                 rows[key] = row
     return pd.DataFrame(list(rows.values()), index=list(rows), columns=list(chosen), dtype=object)
 
 # %% ../../nbs/lab/11_compare.ipynb #cdbd60ba
+def _warn(text: str) -> None:
+    warnings.warn(printable(text), stacklevel=1)
+
+
 def groups_of(settings: pd.DataFrame, over: Sequence[str]) -> dict[str, list[str]]:
     """The runs of each group, under a label that says how it differs from the others."""
-    others = [key for key in settings.index if key not in over and key.rpartition(".")[2] not in over]
+    texts = settings.map(str)
+    is_averaged = np.array([key in over or key.rpartition(".")[2] in over for key in texts.index], dtype=bool)
+    averaged, others = texts[is_averaged], texts[~is_averaged].drop_duplicates()
     groups: dict[str, list[str]] = {}
-    for name in settings.columns:
-        label = ", ".join(f"{key}={settings.at[key, name]}" for key in others)
+    for name in texts.columns:
+        label = ", ".join(f"{key}={value}" for key, value in others[name].items())
         groups.setdefault(label or "all runs", []).append(name)
-    if len(groups) == len(settings.columns):
-        also = f" They also differ in: {listing(others)}." if others else ""
-        warnings.warn(
-            printable(f"No two runs differ only in {listing(over)}, so none were averaged.{also}"), stacklevel=4
-        )
+    if len(groups) == len(texts.columns):
+        also = f" They also differ in: {listing(others.index)}." if len(others) else ""
+        _warn(f"No two runs differ only in {listing(over)}, so none were averaged.{also}")
+    for names in groups.values():
+        if len({tuple(averaged[name]) for name in names}) < len(names):
+            _warn(
+                f"Some of {listing(names)} have the same {listing(over)}, and are averaged all the same. If they "
+                "differ in something that a run does not record, put it into the recipe's config."
+            )
     return groups
 
 
@@ -94,11 +109,15 @@ def _shown(value: Any) -> str:
     return f"{value:.5g}" if isinstance(value, float) else str(value)
 
 
+def _with_spread(mean: float, spread: float) -> str:
+    return _shown(mean) if np.isnan(mean + spread) else f"{mean:.5g} ± {spread:.2g}"
+
+
 def coloured_table(table: pd.DataFrame, numbers: Sequence[int]) -> str:
     """`numbers` says which line belongs to each row."""
 
     def cell(tag: str, text: str, before: str = "") -> str:
-        width = min(len(text), 60 if before else 24) + 4 * bool(before)
+        width = min(len(text), 24) + 4 * bool(before)
         style = f"text-align:left;vertical-align:top;padding:2px 8px;min-width:{width}ch;max-width:none"
         return f'<{tag} style="{style}">{before}{as_text(text)}</{tag}>'
 
@@ -131,6 +150,11 @@ class Comparison:
         for key in set(over) - known - {key.rpartition(".")[2] for key in known}:
             raise ValueError(f"over={key!r} is not a setting of these runs. {nearest(key, sorted(known))}")
         self.groups = groups_of(self.settings, over) if over else {name: [name] for name in self.runs}
+        for names in self.groups.values():
+            if (steps := self.summary.loc[names, "step"]).nunique() > 1:
+                _warn(
+                    f"{steps.idxmin()} ends at step {steps.min()}, before others of its group, and so does their mean."
+                )
 
     def _usual_metrics(self) -> list[str]:
         logged, chosen = list(self.metrics.index[1:]), self.runs.values()
@@ -147,8 +171,8 @@ class Comparison:
         for metric in dict.fromkeys([*self.shown, *logged]):
             panel = Panel(metric, place_of(metric, logged)[1], is_headline=metric in self.shown)
             for number, (label, names) in enumerate(self.groups.items()):
-                if members := [columns[name][metric] for name in names if metric in columns[name]]:
-                    panel.lines.append(mean_line(label, number, members))
+                if all(metric in columns[name] for name in names):
+                    panel.lines.append(mean_line(label, number, [columns[name][metric] for name in names]))
             panels.append(panel)
         return Charts(panels, shares_legend=True)
 
@@ -166,14 +190,17 @@ class Comparison:
         return pd.concat([summary, self.settings.T, latest.add_prefix("last ")], axis=1)
 
     def _table_of_means(self) -> pd.DataFrame:
-        figures = self._table().filter(regex="^(best|last )").astype(float)
-
-        def described(values: pd.Series) -> str:
-            spread = f" ± {values.std():.2g}" if len(values) > 1 else ""
-            return "–" if values.isna().any() else f"{values.mean():.5g}{spread}"
-
-        rows = ({"runs": len(names), **figures.loc[names].apply(described)} for names in self.groups.values())
-        return pd.DataFrame(rows, index=list(self.groups))
+        """The mean of the runs' best values, and the last point of each line."""
+        rows, best = {}, self._table().filter(regex="^best").iloc[:, 0]
+        for label, names in self.groups.items():
+            own = best.loc[names]
+            rows[label] = {"runs": len(names), best.name: _with_spread(own.mean(skipna=False), own.std())}
+        for panel in self.charts().panels:
+            for line in panel.lines if panel.is_headline and panel.title != "train/lr" else ():
+                if len(steps := line.rows[0]):
+                    last = _with_spread(line.rows[1][-1], np.nan if line.spread is None else line.spread[-1])
+                    rows[line.label][f"last {panel.title}"] = f"{last} at step {steps[-1]}"
+        return pd.DataFrame(list(rows.values()), index=list(rows))
 
     def _details_html(self) -> str:
         numbers = {name: number for number, names in enumerate(self.groups.values()) for name in names}
@@ -224,6 +251,16 @@ def compare(
     return Comparison([Run(path) for path in paths], metrics, over or ())
 
 # %% ../../nbs/lab/11_compare.ipynb #b68323a1
+def _record_choices(run: Run, chosen: Mapping[str, Any]) -> None:
+    """What `make` did with them may have left no other trace in the run."""
+    plain = {
+        k: v if isinstance(v, int | float | str | None) else getattr(v, "__name__", str(v)) for k, v in chosen.items()
+    }
+    if plain != run.directory.record().get("grid", {}):
+        with suppress(OSError):  # a finished run may be read-only
+            run.directory.update_record(grid=plain)
+
+
 def grid(
     make: Callable[..., Any], choices: Mapping[str, Sequence[Any]], *, out: Location, **settings: Any
 ) -> list[Run]:
@@ -248,6 +285,7 @@ def grid(
             experiment = make(**{k: v for k, v in (settings | chosen).items() if k in wanted or k not in arguments})
         for_fit = {k: v for k, v in (settings | chosen).items() if k in arguments}
         done.append(experiment.fit(**for_fit, out=Path(out, name)).wait())
+        _record_choices(done[-1], {k: v for k, v in chosen.items() if k not in arguments or k == "loss"})
         if done[-1].status != "finished":
             break
     return done

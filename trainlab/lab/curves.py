@@ -30,6 +30,8 @@ def _draw_line(axes: Axes, line: Mapping[str, Any], is_smoothed: bool) -> None:
     if "spread" in line:
         low, high = line["means"] - line["spread"], line["means"] + line["spread"]
         axes.fill_between(line["mean_steps"], low, high, color=line["colour"], alpha=0.2, linewidth=0)
+        if len(low) == 1:  # one row makes no band
+            axes.vlines(line["mean_steps"], low, high, color=line["colour"])
     if len(steps) > 60 and is_smoothed:
         axes.plot(steps, values, alpha=0.25, linewidth=0.8, **style)
         steps, values = means(line["mean_steps"], 50), means(line["means"], 50)
@@ -63,7 +65,7 @@ def _dress(axes: Axes, title: str, may_be_log: bool) -> None:
         axes.yaxis.set_major_locator(LogLocator(numticks=6, subs=[1] if 50 * low < high else [1, 2, 5]))
         axes.yaxis.set_minor_formatter(NullFormatter())
         axes.yaxis.set_minor_locator(LogLocator(subs=[]))
-    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.4g}"))
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.7g}"))
     axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.set_title(title, loc="left", y=1, fontsize=10, color=INK, fontweight="bold", parse_math=False)

@@ -18,11 +18,12 @@ from importlib.resources import files
 from typing import Any
 
 import numpy as np
+from PIL import UnidentifiedImageError
 
 from ..engine.store.reader import RunReader
 from .charts import Charts, charts_of
 from .controls import Controls
-from .media import previews_html
+from .media import as_text, previews_html
 from .summary import status_html, trouble_html
 
 # %% ../../nbs/lab/06_view.ipynb #f2bb161e
@@ -99,7 +100,11 @@ class RunView(ChartsView):
         """Only the previews of one step are ever read."""
         steps = self.run.preview_steps
         step = step if step in steps else max(steps, default=None)
-        return {"steps": steps, "step": step, "html": previews_html(self.run.previews(step)) if steps else ""}
+        try:
+            shown = previews_html(self.run.previews(step)) if steps else ""
+        except (ValueError, UnidentifiedImageError) as error:  # which must not cost the charts and the buttons
+            shown = as_text(f"These previews are damaged: {error}")
+        return {"steps": steps, "step": step, "html": shown}
 
     def _versions(self) -> dict[str, str]:
         directory, steps = self.run.directory, self.run.preview_steps

@@ -35,6 +35,7 @@ from .plan import provenance
 from .run import Run, leave_training
 from .start import Attached, Workers, can_attach, take_lock
 from ..store.directory import FORMAT, RunDirectory, set_aside
+from ..store.fingerprint import concealed
 from ..store.history import append_start
 from ..store.identity import Change, differing_values, digest_call
 from ..train.runtime import release_memory
@@ -124,10 +125,10 @@ def _attach_result(run: Run, answer: IO[bytes]) -> None:
     weakref.finalize(returned, answer.close)
 
 
-def _attach(directory: RunDirectory, described: dict[str, Any], wait: bool) -> Run:
-    running = directory.record()["recipe"]
-    numbers = ({name: repr(value) for name, value in one["config"].items()} for one in (running, described))
-    changes = differing_values(*numbers)
+def _attach(directory: RunDirectory, described: dict[str, Any], settings: dict[str, Any], wait: bool) -> Run:
+    running = (record := directory.record())["recipe"]
+    old, new = running["config"] | record["settings"], described["config"] | settings
+    changes = differing_values(*({name: repr(value) for name, value in one.items()} for one in (old, new)))
     if not changes and running.get("digest") != described["digest"]:
         changes = [Change("the function or its arguments", "(as launched)", "(different)")]
     attached, run = Attached(directory, changes), Run(directory.path)
@@ -162,14 +163,15 @@ def launch(
     arguments, name = _named_arguments(function, args), _name(function)
     described = {"module": getattr(function, "__module__", None), "class": name, "config": _numbers_among(arguments)}
     described["digest"] = digest_call(function, arguments)
+    described["texts"] = {name: concealed(repr(value)) for name, value in arguments.items() if isinstance(value, str)}
     check_gpus(processes := whole_number("processes", processes, 1))
     steps, trackers = None if steps is None else whole_number("steps", steps, 1), check_trackers(trackers)
     if any("+" in tracker for tracker in trackers):
         raise ValueError(f"trackers={trackers}: trainlab sees no gradients or checkpoints of your loop. Drop the +.")
-    directory = RunDirectory(out)
+    directory, settings = RunDirectory(out), {"steps": steps, "processes": processes, "trackers": list(trackers)}
     directory.check_usable()
     if can_attach(directory) and directory.is_launch():
-        return _attach(directory, described, wait)
+        return _attach(directory, described, settings, wait)
     if torch.cuda.is_initialized():
         release_memory()
     with ExitStack() as unless_started:
@@ -181,7 +183,7 @@ def launch(
         if not overwrite:
             _refuse_if_used(directory)
         directory.stop_file.unlink(missing_ok=True)
-        _begin(directory, described, {"steps": steps, "processes": processes, "trackers": list(trackers)})
+        _begin(directory, described, settings)
         kind = f"{'GPU' if torch.cuda.device_count() else 'CPU'} {'process' if processes == 1 else 'processes'}"
         say(f"Running {name} on {processes} {kind}, into {directory.path}")
         following = [start_tracker(directory, tracker) for tracker in trackers]

@@ -6,6 +6,7 @@
 __all__ = ['Plan', 'decide', 'changes_from_live_run', 'provenance', 'begin', 'note_untrained_call']
 
 # %% ../../../nbs/engine/session/02_plan.ipynb #f69ff7e5
+import json
 import math
 import platform
 import subprocess
@@ -25,7 +26,8 @@ from ..base.presets import Preset
 from ..contract.callbacks import Callback, PatientCallback, describe_callbacks
 from ..contract.modules import model_of
 from ..contract.recipe import Recipe, modifications, overrides
-from ..contract.settings import settings_at
+from ..contract.settings import FREE_TO_CHANGE, settings_at
+from ..data.digests import same_data
 from .arguments import builtin_of
 from .comparing import compare_with_run, identify_call, read_start, rewind
 from ..store.checkpoints import Base, Checkpoints, DamagedCheckpoint
@@ -41,6 +43,7 @@ from trainlab.engine.store.identity import (
     renew,
     side_by_side,
 )
+from ..store.probe import digest_data
 from ..store.reader import RunReader
 from ..store.requests import with_rate
 from trainlab.engine.store.weights import (
@@ -126,14 +129,27 @@ def _changed_callbacks(job: Job, record: dict[str, Any], allow_changes: bool) ->
 
 def changes_from_live_run(job: Job) -> list[Change]:
     """How `job` differs from the run that is training in its folder, which goes on writing and pruning meanwhile."""
+    while job.directory.progress().get("activity") == "starting" and job.directory.is_live():
+        if "data_digests" in job.directory.record():
+            break
+        time.sleep(0.1)
     identity, record = identify_call(job), job.directory.record()
     changes = differences(read_identity(job.directory.identity_file), identity)
+    ours, theirs = digest_data(job.recipe, job.train, job.valid, job.settings), record.get("data_digests", {})
+    for name in sorted(ours.keys() & theirs.keys()):
+        if not same_data(theirs[name], ours[name]):
+            changes.append(Change(f"data of {name}", "(earlier examples)", "(other examples)"))
+    given = json.loads(json.dumps(job.settings.record()))
+    for name in ("steps", *sorted(FREE_TO_CHANGE)):  # a resume could change these, but they would have no effect now
+        if name != "micro_batch" and record["settings"].get(name) != given.get(name):
+            changes.append(Change(name, repr(record["settings"].get(name)), repr(given.get(name))))
     if not changes and (saved := Checkpoints(job.directory.checkpoints).steps()):
         with suppress(FileNotFoundError, DamagedCheckpoint):
             job.continue_run(saved[-1], record)
-            changes = compare_with_run(job, identity, allow_changes=False).changes
-    if (steps := record["settings"]["steps"]) != job.settings.steps:
-        changes.append(Change("steps", str(steps), str(job.settings.steps)))
+            found = compare_with_run(job, identity, allow_changes=False)
+            changes = found.changes + found.data
+            for text in found.warnings:
+                warnings.warn(printable(text), stacklevel=1)
     return changes + _changed_callbacks(job, record, allow_changes=False)
 
 
@@ -333,6 +349,7 @@ def _new_record(job: Job, plan: Plan) -> dict[str, Any]:
         "reason": plan.reason,
         "last_step": job.start if plan.reason else None,
         "settings_by_start": job.settings.holding_after(job.start, earlier.get("settings_by_start", [])),
+        "grid": earlier.get("grid", {}),
         "parent": earlier.get("parent"),
         "parent_id": earlier.get("parent_id"),
         **provenance(),

@@ -289,7 +289,7 @@ def how_to_go_on(run: RunRecords) -> str:
 
 
 def settings_of(run: RunReader) -> dict[str, Any]:
-    """The recipe's name, the data, the arguments of `fit`, and the config with `config.` before each name."""
+    """The recipe, the data, the arguments of `fit`, the config (as `config.NAME`) and a grid's choices."""
     record = run.directory.record()
     config = {f"config.{name}": value for name, value in (record["recipe"]["config"] or {}).items()}
     if record.get("launch"):
@@ -297,4 +297,5 @@ def settings_of(run: RunReader) -> dict[str, Any]:
         return {"function": record["recipe"]["class"], **record["settings"], **arguments}
     rates = [[entry["step"], entry["lr"]] for entry in record["steering"]]
     steered = {"steered lr": rates} if rates else {}
-    return {"recipe": record["recipe"]["class"], "data": record["data"], **record["settings"], **steered, **config}
+    own = {"recipe": record["recipe"]["class"], "data": record["data"], **record["settings"], **steered, **config}
+    return own | {name if name not in own else f"grid.{name}": value for name, value in record.get("grid", {}).items()}

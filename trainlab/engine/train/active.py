@@ -133,7 +133,7 @@ class Prober:
         self._job, self._group, self._warn, self._question = job, group, warn, job.question(0)
         self._unwritten = set[Any]()
         self._footprint = Footprint(job.recipe, job.settings) if group.rank == 0 else None
-        self._data = digest_data(job.recipe, job.train, job.valid, job.settings) if group.rank == 0 else {}
+        self.data = digest_data(job.recipe, job.train, job.valid, job.settings) if group.rank == 0 else {}
 
     def note_changes(self) -> dict[str, str | None]:
         if self._footprint is None:
@@ -143,7 +143,7 @@ class Prober:
 
     def take(self, trainer: Trainer, step: int) -> Probe:
         """Every rank must call this."""
-        job, question = self._job, replace(self._question, step=step, data=self._data, changed={})
+        job, question = self._job, replace(self._question, step=step, data=self.data, changed={})
         with trainer.borrowed() as recipe:
             data = first_examples(job.train)
             ask = partial(take_probe, recipe=recipe, losses=trainer.losses, data=data, settings=job.settings)
@@ -176,6 +176,9 @@ class ActiveRun:
         if unrestored := job.load_weights():
             self.writer.warn(f"These were not restored from the checkpoint: {'; '.join(unrestored[:10])}.")
         self._trained, self._prober = _finite_and_trainable(job), Prober(job, group, observers.warn)
+        self.writer.attempt(
+            partial(job.directory.update_record, data_digests=self._prober.data)
+        )  # for a call to attach
         self._base = Base(own_state(job.recipe, keep_vars=True) if group.rank == 0 else {})
         self._base.go_on_from(Checkpoints(job.directory.checkpoints), job.start)
         self._is_replacing = group.rank == 0 and is_replacing(job.directory)

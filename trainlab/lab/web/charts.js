@@ -19,7 +19,13 @@ class Charts {
     this.reset = button("Reset zoom", () => this.resetZoom(), { className: "tl-reset", disabled: true });
     const labelled = (text, control) => element("label", {}, text, control);
     const choosing = element("div", { className: "tl-bar" }, this.filter, this.groups);
-    const drawing = element("div", { className: "tl-bar" }, labelled("smoothing", this.smoothing), labelled("scale", this.scale), this.reset);
+    const drawing = element(
+      "div",
+      { className: "tl-bar" },
+      labelled("smoothing", this.smoothing),
+      labelled("scale", this.scale),
+      this.reset,
+    );
     this.legend = element("div", { className: "tl-legend tl-runs" });
     this.grid = element("div", { className: "tl-grid" });
     this.key = element("div", { className: "tl-key" });
@@ -28,10 +34,13 @@ class Charts {
 
     // A panel is drawn only while it is on the screen, and never under a pointer that is dragging.
     this.onScreen = new Set();
-    this.visibility = new IntersectionObserver((entries) => {
-      for (const { target, isIntersecting } of entries) this.onScreen[isIntersecting ? "add" : "delete"](target);
-      this.drawStale();
-    }, { rootMargin: "300px" });
+    this.visibility = new IntersectionObserver(
+      (entries) => {
+        for (const { target, isIntersecting } of entries) this.onScreen[isIntersecting ? "add" : "delete"](target);
+        this.drawStale();
+      },
+      { rootMargin: "300px" },
+    );
     this.sizes = new ResizeObserver(redraw);
     this.closing = new AbortController();
     this.grid.addEventListener("pointerdown", (event) => (this.isDragging = event.button === 0), true);
@@ -51,11 +60,15 @@ class Charts {
       this.sizes.observe(panel.plot);
     }
     const lines = data.panels.flatMap((panel) => panel.lines);
-    const steps = lines.flatMap((line) => [line.steps[0], line.steps.at(-1), ...line.nonfinite]).filter(Number.isFinite);
+    const steps = lines
+      .flatMap((line) => [line.steps[0], line.steps.at(-1), ...line.nonfinite])
+      .filter(Number.isFinite);
     const last = steps.concat(data.marks.map((mark) => mark.step)).reduce((a, b) => Math.max(a, b), 1);
     this.whole = [-0.02 * last, 1.02 * last];
     this.runs = data.shares_legend ? [...new Map(lines.map((line) => [line.label, line])).values()] : [];
-    this.showKey(new Set(data.marks.map((mark) => mark.kind)).add(lines.some((line) => line.nonfinite.length) && "skip"));
+    this.showKey(
+      new Set(data.marks.map((mark) => mark.kind)).add(lines.some((line) => line.nonfinite.length) && "skip"),
+    );
     this.arrange();
   }
 
@@ -69,10 +82,13 @@ class Charts {
   /** Show the panels of the chosen group or, while there is a filter, all that match it. */
   arrange() {
     const all = this.data.panels;
-    const groups = new Map([["Headline", all.filter((panel) => panel.is_headline)], ["All", all]]);
+    const groups = new Map([
+      ["Headline", all.filter((panel) => panel.is_headline)],
+      ["All", all],
+    ]);
     for (const panel of all) groups.set(`${panel.group} `, [...(groups.get(`${panel.group} `) ?? []), panel]);
     const words = this.filter.value.toLowerCase().split(/\s+/).filter(Boolean);
-    const names = ({ title, lines }) => (this.runs.length ? [title] : lines.map((line) => `${line.label.replace("…", "")}/${title}`));
+    const names = ({ title, lines }) => (this.runs.length ? [title] : lines.map((line) => `${line.label}/${title}`));
     const matches = (panel) => words.every((word) => names(panel).some((name) => name.toLowerCase().includes(word)));
     this.shown = words.length ? all.filter(matches) : (groups.get(this.group) ?? all);
 
@@ -84,7 +100,8 @@ class Charts {
         [this.group, this.filter.value] = [name, ""];
         this.arrange();
       };
-      const chip = ([name, count]) => button(`${name.trim()} (${count})`, choose(name), { ariaPressed: name === this.group && !words.length });
+      const chip = ([name, count]) =>
+        button(`${name.trim()} (${count})`, choose(name), { ariaPressed: name === this.group && !words.length });
       this.groups.replaceChildren(...(groups.get("Headline").length < all.length ? counts.map(chip) : []));
       const roots = this.shown.map((panel) => this.panels.get(panel.title).root);
       this.grid.replaceChildren(...(roots.length ? roots : ["No metric matches the filter."]));
@@ -143,8 +160,9 @@ class Charts {
     this.isDrawing = true;
     try {
       await new Promise(requestAnimationFrame); // which also waits for as long as the tab is hidden
-      const isDue = ({ title }) => this.onScreen.has(this.panels.get(title).root) && this.panels.get(title).plot.clientWidth;
-      for (let next; !this.isDragging && (next = [...(this.stale ?? [])].find(isDue)); ) {
+      const isDue = ({ title }) =>
+        this.onScreen.has(this.panels.get(title).root) && this.panels.get(title).plot.clientWidth;
+      for (let next; !this.isDragging && (next = [...(this.stale ?? [])].find(isDue));) {
         this.stale.delete(next);
         await this.draw(next);
       }

@@ -10,7 +10,13 @@ class Controls {
     this.rate.onkeydown = (event) => event.key === "Enter" && this.press("rate");
     const labels = { rate: "Set lr", save: "Save", preview: "Preview", stop: "Stop" };
     this.buttons = new Map(Object.entries(labels).map(([name, text]) => [name, button(text, () => this.press(name))]));
-    this.bar = element("div", { className: "tl-bar", hidden: true }, this.progress, this.rate, ...this.buttons.values());
+    this.bar = element(
+      "div",
+      { className: "tl-bar", hidden: true },
+      this.progress,
+      this.rate,
+      ...this.buttons.values(),
+    );
     this.notice = element("div", { role: "status" });
     this.root = element("div", {}, this.bar, this.notice);
   }

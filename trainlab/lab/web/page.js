@@ -1,4 +1,3 @@
-
 // A run's own page, which asks the Jupyter server for what is new about once a second.
 
 async function askServer(question) {

@@ -41,7 +41,8 @@ function tracesOf(line, { smoothing, span }) {
   const stroke = { color: line.colour, width: 1.6, dash: line.dashed ? "dash" : "solid" };
   const rows = within(span, line.steps, line.values);
   const radius = rows.x.length > 60 ? Math.round((smoothing ** 2 * line.means.length) / 20) : 0;
-  const trend = (values) => within(span, line.mean_steps, radius ? smoothed(smoothed(values, radius), radius) : values);
+  const smooth = (values) => (radius ? smoothed(smoothed(values, radius), radius) : values);
+  const trend = (values) => within(span, smooth(line.mean_steps), smooth(values)); // steps too, for rows may be uneven
   const quiet = { mode: "lines", hoverinfo: "skip" };
   const traces = [];
   if (line.spread) {
@@ -55,6 +56,7 @@ function tracesOf(line, { smoothing, span }) {
     mode: rows.x.length > 20 ? "lines" : "lines+markers",
     line: radius ? { ...stroke, width: 1 } : stroke,
     marker: { size: 5, color: line.colour },
+    error_y: { array: line.spread, visible: line.spread?.length === 1, color: line.colour }, // one row makes no band
     opacity: radius ? 0.35 : 1,
     meta: [asLabel(line.label)],
     hovertemplate: "%{meta[0]}<br>step %{x:,d}: <b>%{y:.5~g}</b><extra></extra>",
@@ -93,9 +95,15 @@ function verticalAxis(traces, scale, isRate) {
     for (const value of trace.y) [low, high] = [Math.min(low, value), Math.max(high, value)];
   }
   const isLog = low > 0 && (scale === "log" || (scale === "automatic" && !isRate && high > 20 * low));
-  if (!isLog) return { type: "linear", nticks: 6, tickformat: ".6~g" };
+  const isConstant = low !== 0 && high - low < 1e-6 * Math.abs(low) && !traces.some((trace) => trace.fill);
+  const range = isConstant ? [low - Math.abs(low) / 10, low + Math.abs(low) / 10] : undefined; // plotly would add ±1
+  if (!isLog || isConstant) return { type: "linear", nticks: 6, tickformat: ".7~g", range };
   const decades = Math.log10(high / low);
-  return { type: "log", tickformat: ".4~g", dtick: decades < 0.5 ? undefined : decades < 2 ? "D2" : Math.ceil(decades / 5) };
+  return {
+    type: "log",
+    tickformat: ".4~g",
+    dtick: decades < 0.5 ? undefined : decades < 2 ? "D2" : Math.ceil(decades / 5),
+  };
 }
 
 function legendOf(lines, hidden, onToggle, withValues) {
@@ -120,7 +128,10 @@ class Panel {
     this.heights = null; // the vertical range that a zoom chose
     this.plot = element("div", { className: "tl-plot" });
     this.legend = element("div", { className: "tl-legend" });
-    const enlarge = button("⤢", () => charts.toggleSize(this), { title: "Enlarge or shrink", ariaLabel: `Enlarge ${title}` });
+    const enlarge = button("⤢", () => charts.toggleSize(this), {
+      title: "Enlarge or shrink",
+      ariaLabel: `Enlarge ${title}`,
+    });
     const head = element("div", { className: "tl-title" }, element("b", {}, title), enlarge);
     this.root = element("div", { className: "tl-panel" }, head, this.plot, this.legend);
     this.root.dataset.title = title;
@@ -145,9 +156,10 @@ class Panel {
       line.nonfinite.map((step) => ({ step, kind: "skip", text: `${line.label} was not finite` })),
     );
     const inSight = [...marks, ...nonfinite].filter((mark) => range[0] <= mark.step && mark.step <= range[1]);
+    inSight.sort((a, b) => MARKS[b.kind].size - MARKS[a.kind].size); // small marks on top of large ones
     const axis = { gridcolor: GRID, zeroline: false };
     const vertical = verticalAxis(traces, scale, isRate);
-    const heights = this.heights?.type === vertical.type ? this.heights.range : undefined;
+    const heights = this.heights?.type === vertical.type ? this.heights.range : vertical.range;
     const layout = {
       width: this.plot.clientWidth,
       height: this.plot.clientHeight,
@@ -160,7 +172,14 @@ class Panel {
       hoverdistance: -1,
       hoverlabel: { bgcolor: "#222", font: { color: "#fff", size: 12 } },
       xaxis: { ...axis, range: [...range], anchor: "y2", nticks: 6, type: "linear", tickangle: 0 },
-      yaxis: { ...axis, ...vertical, domain: [0.08, 1], range: heights && [...heights], autorange: !heights },
+      yaxis: {
+        ...axis,
+        ...vertical,
+        automargin: true,
+        domain: [0.08, 1],
+        range: heights && [...heights],
+        autorange: !heights,
+      },
       yaxis2: { domain: [0, 0.08], range: [-1, 1], visible: false, fixedrange: true },
       shapes: inSight
         .filter((mark) => mark.kind === "change")

@@ -33,7 +33,8 @@ async function loadScript(model, send) {
  */
 async function showEnd(model, el, send) {
   const outputs = JSON.parse(await send({ what: "outputs" }));
-  const asHtml = (data) => data["text/html"] ?? `<img style="max-width:100%" src="data:image/png;base64,${data["image/png"]}">`;
+  const asHtml = (data) =>
+    data["text/html"] ?? `<img style="max-width:100%" src="data:image/png;base64,${data["image/png"]}">`;
   el.innerHTML = outputs.map(asHtml).join("");
   for (const cell of model.widget_manager?.context?.model?.cells ?? []) {
     cell.outputs?.toJSON().forEach(({ metadata }, index) => {
