@@ -135,7 +135,7 @@ _BY_CELL: "WeakValueDictionary[tuple[str, Path], Dashboard]" = WeakValueDictiona
 class Dashboard:
     """`is_blocking` says that the cell waits for the run, and will call `close`."""
 
-    period = 1.2  # seconds
+    period = 1.4  # seconds; as seldom as lets a new row appear within two
 
     def __init__(self, run: RunReader, is_blocking: bool) -> None:
         self.run, self._is_blocking, self._closing = run, is_blocking, threading.Event()

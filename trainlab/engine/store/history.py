@@ -85,7 +85,7 @@ def _parse_block(block: bytes) -> Columns | None:
     if steps.dtype != np.int64 or steps.min() < 0 or steps.max() >= _LAST_STEP:
         return None
     return {
-        name: (table["step"].filter(column.is_valid()).to_numpy(), column.drop_null().to_numpy())
+        name: (steps[column.is_valid().to_numpy()] if column.null_count else steps, column.drop_null().to_numpy())
         for name, column in zip(names, table.columns, strict=True)
         if name != "step"
     }
@@ -150,8 +150,10 @@ class HistoryReader:
                 if self._tail and (start := file.seek(0, os.SEEK_END) - self._tail) > 0:
                     self._position = file.seek(start) + len(file.readline())
             size = file.seek(0, os.SEEK_END)
-            while (start := file.seek(self._position)) < size:
-                block = file.read(min(_BLOCK if start else 0, size - start)) + file.readline()  # an event comes first
+            while (start := self._position) < size:
+                end = file.seek(min(start + _BLOCK, size) if start else 0) + len(file.readline())  # first, an event
+                file.seek(start)
+                block = file.read(end - start)
                 if not (whole := block.rfind(b"\n") + 1):  # the last line is still being written
                     break
                 self._take(block[:whole])

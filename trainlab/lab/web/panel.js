@@ -88,14 +88,16 @@ function traceOfMarks(marks) {
   };
 }
 
-/** Left to itself, an axis is logarithmic if it spans more than a factor of 20. */
+function boundsOf(traces) {
+  const values = traces.flatMap((trace) => trace.y);
+  return [values.reduce((a, b) => Math.min(a, b), Infinity), values.reduce((a, b) => Math.max(a, b), -Infinity)];
+}
+
+/** Left to itself, an axis is logarithmic if it spans more than a factor of 20 and no band reaches zero. */
 function verticalAxis(traces, scale, isRate) {
-  let [low, high] = [Infinity, -Infinity];
-  for (const trace of traces.filter((one) => one.hovertemplate)) {
-    for (const value of trace.y) [low, high] = [Math.min(low, value), Math.max(high, value)];
-  }
+  const [low, high] = boundsOf(scale === "log" ? traces.filter((trace) => trace.hovertemplate) : traces);
   const isLog = low > 0 && (scale === "log" || (scale === "automatic" && !isRate && high > 20 * low));
-  const isConstant = low !== 0 && high - low < 1e-6 * Math.abs(low) && !traces.some((trace) => trace.fill);
+  const isConstant = low !== 0 && low <= high && high - low < 1e-6 * Math.abs(low);
   const range = isConstant ? [low - Math.abs(low) / 10, low + Math.abs(low) / 10] : undefined; // plotly would add ±1
   if (!isLog || isConstant) return { type: "linear", nticks: 6, tickformat: ".7~g", range };
   const decades = Math.log10(high / low);

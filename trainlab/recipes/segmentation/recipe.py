@@ -50,7 +50,7 @@ def sheet(images: Tensor, readers: list[Tensor], ensemble: Ensemble) -> Image:
 class Segmentation(Recipe):
     """Batches are dicts of `image` (B, C, H, W) and `mask` (B, 1, H, W), with `label` (B,) if there are classes."""
 
-    headline_metrics = ("ged", "hm_iou", "mse")
+    headline_metrics = ("ged", "hm_iou", "mse", "vb", "kl", "grad_norm", "lr")
     image_mean: Tensor
     image_std: Tensor
 
