@@ -1694,6 +1694,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                        'trainlab/engine/session/run.py'),
                                              'trainlab.engine.session.run.Run.validate': ( 'engine/session/run.html#run.validate',
                                                                                            'trainlab/engine/session/run.py'),
+                                             'trainlab.engine.session.run._advises_replay': ( 'engine/session/run.html#_advises_replay',
+                                                                                              'trainlab/engine/session/run.py'),
                                              'trainlab.engine.session.run.leave_training': ( 'engine/session/run.html#leave_training',
                                                                                              'trainlab/engine/session/run.py'),
                                              'trainlab.engine.session.run.start_run': ( 'engine/session/run.html#start_run',

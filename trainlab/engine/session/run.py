@@ -37,6 +37,10 @@ _SETUPS = WeakValueDictionary[str | None, Setup]()  # by the run's id
 _LATEST_TROUBLE: list[Setup] = []  # keeps the last call's alive if it may be needed, since nothing else may hold it
 
 
+def _advises_replay(run: RunReader) -> bool:
+    return any(").replay(" in text for text in (run.error or "", *run.warnings))
+
+
 class Run(RunReader):
     """Any run, live or ended. `path` is the `out` that `fit` was given."""
 
@@ -106,7 +110,8 @@ class Run(RunReader):
 
     def replay(self, step: int, *, debug: bool = False, schedule: Any = None, **given: Any) -> Replay:
         """Make update `step` again, here. `given` may be `recipe` and `train`; `debug` raises at the first NaN."""
-        setup = rebuild(self, self._setup or _SETUPS.get(self.directory.run_id()), **given)
+        remembered = _SETUPS.get(self.directory.run_id()) if _advises_replay(self) else None
+        setup = rebuild(self, self._setup or remembered, **given)
         if schedule is not None:
             setup.settings["schedule"] = schedule
         return replay(self, step, setup, debug)
@@ -199,7 +204,7 @@ def start_run(setup: Setup) -> Run:
     run._setup = setup
     if run_id := run.directory.run_id():
         _SETUPS[run_id] = setup
-    if workers or any(".replay(" in text for text in run.warnings):
+    if workers or _advises_replay(run):
         _LATEST_TROUBLE.append(setup)
     if workers:
         leave_training(run, workers)
