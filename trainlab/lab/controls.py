@@ -34,7 +34,6 @@ class Controls:
         try:
             self._say(self._act(button, text))
         except (ValueError, OSError) as error:
-            self._waiting = None
             self._say(str(error), is_error=True)
         return self._notice
 

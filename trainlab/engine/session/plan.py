@@ -27,9 +27,15 @@ from ..contract.callbacks import Callback, PatientCallback, describe_callbacks
 from ..contract.modules import model_of
 from ..contract.recipe import Recipe, modifications, overrides
 from ..contract.settings import FREE_TO_CHANGE, settings_at
-from ..data.digests import same_data
 from .arguments import builtin_of
-from .comparing import compare_with_run, identify_call, read_start, rewind
+from trainlab.engine.session.comparing import (
+    compare_with_run,
+    data_change,
+    identify_call,
+    other_data,
+    read_start,
+    rewind,
+)
 from ..store.checkpoints import Base, Checkpoints, DamagedCheckpoint
 from ..store.directory import FORMAT, set_aside, step_folders
 from ..store.history import append_start
@@ -43,7 +49,6 @@ from trainlab.engine.store.identity import (
     renew,
     side_by_side,
 )
-from ..store.probe import digest_data
 from ..store.reader import RunReader
 from ..store.requests import with_rate
 from trainlab.engine.store.weights import (
@@ -135,10 +140,7 @@ def changes_from_live_run(job: Job) -> list[Change]:
         time.sleep(0.1)
     identity, record = identify_call(job), job.directory.record()
     changes = differences(read_identity(job.directory.identity_file), identity)
-    ours, theirs = digest_data(job.recipe, job.train, job.valid, job.settings), record.get("data_digests", {})
-    for name in sorted(ours.keys() & theirs.keys()):
-        if not same_data(theirs[name], ours[name]):
-            changes.append(Change(f"data of {name}", "(earlier examples)", "(other examples)"))
+    changes += [data_change(name) for name in sorted(other_data(job, record.get("data_digests", {})))]
     given = json.loads(json.dumps(job.settings.record()))
     for name in ("steps", *sorted(FREE_TO_CHANGE)):  # a resume could change these, but they would have no effect now
         if name != "micro_batch" and record["settings"].get(name) != given.get(name):

@@ -61,8 +61,8 @@ class SkipWatch:
     def check(self, skips: Skips, step: int) -> None:
         skips.read()
         if skips.in_a_row >= self._most_in_a_row:
-            where = f" Step {skips.first} had the examples {self._job.examples(skips.first)[:256]}."
-            where = "" if isinstance(self._job.train, Stream) else where
+            examples = self._job.examples(skips.first)  # a stream has none
+            where = f" Step {skips.first} had the examples {examples[:256]}." if examples else ""
             raise FloatingPointError(
                 f"The loss or its gradient was NaN or infinite in every update from step {skips.first} to step {step}; "
                 f"none was applied.{where} Check the data and the loss, lower lr, or set clip."
