@@ -8,7 +8,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Compiling every installed file takes minutes, so Python is left to compile and keep those that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lab test notebooks lint export quality bench soak docs installs constraints
+.PHONY: demo lab test notebooks lint export quality bench gpu soak slurm docs installs constraints
 
 demo: $(READY)
 	$(BIN)/trainlab train segmentation --out $(DEMO) --overwrite $(DEMO_FLAGS)
@@ -50,8 +50,15 @@ bench: $(READY) .venv/peers
 .venv/peers: | $(READY)
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ lightning lightning-utilities torchmetrics
 
+gpu: $(READY)
+	$(BIN)/python benchmarks/gpu.py
+
 soak: $(READY)
 	$(BIN)/python benchmarks/soak.py
+
+# As root, with Debian's slurmctld, slurmd, slurm-client and munge.
+slurm: $(READY)
+	$(BIN)/pytest -m slurm
 
 docs: $(READY)
 	command -v quarto >/dev/null || $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[docs]"

@@ -39,7 +39,10 @@ def try_out(requirement: str, scratch: Path) -> None:
                 sys.exit(f"{' '.join(words)} ended with status {done.returncode}:\n{done.stdout}{done.stderr}")
             return done.stdout + done.stderr
 
+        run("pip", "install", "--no-compile", "ipykernel==6.17.1", "nbclient")  # the kernel that Colab has
         run("pip", "install", "--no-compile", requirement)
+        if "ipykernel==6.17.1" not in run("pip", "freeze"):
+            sys.exit("Installing trainlab replaced the notebook's kernel.")
         run("trainlab", "train", "segmentation", "--steps", "20")
         run("trainlab", "new")
         run("python", "-c", NOTEBOOK)

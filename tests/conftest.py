@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from contextlib import suppress
@@ -17,6 +18,8 @@ VISIBLE_DEVICES = os.environ.get("CUDA_VISIBLE_DEVICES")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores, and waiting threads would spin
     os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
+# A script's `pytest &` ignores SIGINT, and so would every program that a test starts and then interrupts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 all_children = psutil.Process.children
 
@@ -65,9 +68,10 @@ def one_thread():
 
 @pytest.fixture
 def gpu_environment():
-    if shutil.which("nvidia-smi") is None:
+    if not any(map(shutil.which, ("nvidia-smi", "rocm-smi"))) and "TRAINLAB_SIMULATE" not in os.environ:
         pytest.skip("needs a GPU")
     environment = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
+    environment["PYTHONPATH"] = str(Path(__file__).resolve().parents[1])  # trainlab need not be installed
     return environment if VISIBLE_DEVICES is None else environment | {"CUDA_VISIBLE_DEVICES": VISIBLE_DEVICES}
 
 

@@ -139,5 +139,14 @@ def test_a_run_in_format_3_and_its_export_in_format_2_open(tmp_path):
     assert resumed.checkpoints == [4, 8] and len(list(stored.glob("adapter/checkpoints/base-*"))) == 1
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_sharded_run_in_format_3_opens_and_resumes_on_one_process(tmp_path):
+    run = tl.Run(shutil.copytree(Path(__file__).with_name("format-3") / "sharded", tmp_path / "old"))
+    assert copying_error(run.load(into=adapter()), POINTS).item() == pytest.approx(run.latest["valid/loss"])
+    settings = dict(loss=copying_error, steps=8, batch_size=4, micro_batch=2, lr=0.1, ema=0.5, keep=0)
+    resumed, fresh = (tl.fit(adapter(), POINTS, POINTS, out=out, **settings) for out in (run.path, tmp_path / "new"))
+    torch.testing.assert_close(resumed.weights(ema=0.5), fresh.weights(ema=0.5))
+
+
 if __name__ == "__main__":
     RECORD.write_text(json.dumps({name: " | ".join(new) for name, new in public().items()}, indent=1) + "\n")

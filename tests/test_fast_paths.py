@@ -95,18 +95,14 @@ def test_a_sync_free_phase_reads_nothing_and_skips_what_an_ordinary_one_does():
 
 
 def test_no_loss_reads_a_value_from_its_device(small, monkeypatch):
-    """A tensor on the meta device has no values, so any reading raises. Text reads, in order to skip its padding."""
+    """A tensor on the meta device has no values, so any reading raises."""
     job, meta = job_of(small), torch.device("meta")
     batch = next(job.batches(1, CPU)).microbatches[0].data
     small.recipe.loss(batch)  # loads any helpers
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # which knows no meta device
     recipe = copy.deepcopy(small.recipe).to(meta)
-    if type(recipe).__name__ == "TextModel":
-        with pytest.raises((RuntimeError, NotImplementedError), match="meta|Meta"):
-            recipe.loss(to_device(batch, meta))
-    else:
-        loss = recipe.loss(to_device(batch, meta))
-        assert loss.value.is_meta and not torch.is_tensor(loss.weight)
+    loss = recipe.loss(to_device(batch, meta))
+    assert loss.value.is_meta and not torch.is_tensor(loss.weight)
 
 
 def test_networks_compile_whole_and_once(small):

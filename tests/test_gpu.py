@@ -1,4 +1,7 @@
-"""The GPU path. Each test runs in a fresh interpreter, because the rest of the suite hides the GPUs."""
+"""The GPU path. Each test runs in a fresh interpreter, because the rest of the suite hides the GPUs.
+
+With $TRAINLAB_SIMULATE set, those that the simulated device can run are rehearsed on it.
+"""
 
 import subprocess
 import sys
@@ -9,7 +12,10 @@ import pytest
 pytestmark = pytest.mark.gpu
 
 START = """
-import sys, torch, trainlab as tl
+import os, sys, torch, trainlab as tl
+if "TRAINLAB_SIMULATE" in os.environ:
+    import simulated
+    simulated.forbid_waits_on_request(simulated.install())
 from toys import *
 out = sys.argv[1]
 if torch.cuda.device_count() < int(sys.argv[2]):
@@ -71,6 +77,51 @@ run = tl.fit(Denoiser(), Points(), Points(9), out=out, steps=20, time_limit="1h"
 assert run.history["size"].count() == 20
 """,
     ),
+    "an exact resume": (
+        1,
+        """
+os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+torch.use_deterministic_algorithms(True)
+from importlib import import_module
+small = {"image": dict(embedder="random", synthetic_pairs=16, sample_steps=1), "portrait": dict(stage="full")}
+for name, changes in small.items():
+    def fit(folder, steps):
+        setup = import_module(f"trainlab.recipes.{name}.commands").experiment(**changes)
+        setup.valid, type(setup.recipe).previews = None, tl.Recipe.previews
+        constant = dict(batch_size=2, schedule="constant", warmup=0, monitor="valid/loss")
+        return setup.fit(out=f"{out}/{name}-{folder}", steps=steps, **constant)
+    fit("resumed", 2)
+    assert_identical(fit("resumed", 4).weights(), fit("unbroken", 4).weights())
+""",
+    ),
+    "memory is given back": (
+        1,
+        """
+for name in ("first", "second"):  # the first leaves cuBLAS its workspace
+    before = torch.cuda.memory_reserved()
+    tl.fit(recipe := Denoiser(5_000_000), Points(), out=f"{out}/{name}", steps=2, batch_size=2)
+assert recipe.net[0].weight.is_cpu and torch.cuda.memory_reserved() - before < 50e6
+""",
+    ),
+    "restarting": (
+        1,
+        """
+Path(out, "kill-6").touch()
+runs = [tl.fit(Accident(out), Points(), out=f"{out}/{n}", steps=9, save_every=4, restarts=n) for n in (1, 0)]
+assert_close_weights(*runs)
+assert len(runs[0].warnings) == 1
+""",
+    ),
+    "choosing devices": (
+        2,
+        """
+alone = tl.fit(Denoiser(), Points(), out=out + "/a", steps=9, micro_batch=16, device="cuda:1")
+assert torch.cuda.max_memory_allocated(0) == 0 == torch.cuda.current_device()
+both = tl.fit(Denoiser(), Points(), out=out + "/b", steps=9, device=["cuda:1", "cuda:0"])
+assert_close_weights(alone, both)
+assert "on cuda:1" in (both.path / "logs/rank-0.log").read_text()
+""",
+    ),
     "compiling": (
         1,
         """
@@ -91,7 +142,7 @@ assert tl.fit(Hungry(), Points(), Points(), out=out, steps=3, micro_batch="auto"
     "sharding": (
         2,
         """
-from test_scale import deep
+from test_sharding import deep
 settings = dict(steps=9, micro_batch=8, clip=0.5, ema=0.5)
 plain = tl.fit(*deep(), out=out + "/a", **settings)
 tl.fit(*deep(), out=out + "/b", processes=2, shard=True, **settings | {"steps": 4})
@@ -103,7 +154,8 @@ torch.testing.assert_close(sharded | {"held": 0}, plain.weights(ema=0.5) | {"hel
         2,
         """
 from trainlab.recipes.image.commands import experiment
-setup = experiment(None, "paper", embedder="random", autoencoder="fitted", latent_scale=None, synthetic_pairs=16)
+stand_ins = dict(embedder="random", autoencoder="fitted", latent_scale=None, image_size=128)
+setup = experiment(None, "paper", synthetic_pairs=16, **stand_ins)
 run = setup.fit(out=out, steps=2, batch_size=4, micro_batch=2, processes=2, shard=True, keep=0)
 assert run.history["train/loss"].notna().all() and not run.warnings
 """,
@@ -137,8 +189,20 @@ assert_close_weights(*(tl.fit(Normalised(), Points().points, out=f"{out}/{n}", s
 }
 
 
+NEED_A_REAL_ONE = {
+    "segmentation in mixed precision",
+    "launch after using CUDA",
+    "memory is given back",
+    "restarting",
+    "compiling",
+    "running out of memory",
+}
+
+
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_on_gpus(name, tmp_path, gpu_environment):
+    if "TRAINLAB_SIMULATE" in gpu_environment and name in NEED_A_REAL_ONE:
+        pytest.skip("cannot be simulated")
     gpus, script = SCRIPTS[name]
     words = [sys.executable, "-c", START + script, tmp_path, str(gpus)]
     done = subprocess.run(words, cwd=Path(__file__).parent, env=gpu_environment, capture_output=True, text=True)

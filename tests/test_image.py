@@ -229,6 +229,34 @@ def test_the_paper_presets_code_trains_reduced_with_janus_and_a_kl_autoencoder(p
     assert run.load("best", ema=0.9999).generate(batch).shape == (1, 3, 16, 16)
 
 
+def test_latents_are_shifted_unless_the_run_began_in_release_0_1(pairs, tmp_path):
+    import diffusers
+
+    vae = diffusers.AutoencoderKL(block_out_channels=[2], norm_num_groups=1, scaling_factor=0.5, shift_factor=3.0)
+    vae.save_pretrained(tmp_path / "vae")
+    tiny = TINY | dict(autoencoder=tmp_path / "vae", image_size=8, widths=(8, 4), valid_frechet=False)
+
+    def shift_in(latents, targets):
+        unshifted = vae.encode(targets / 127.5 - 1).latent_dist.mean
+        return pytest.approx((unshifted - latents[:, 0] / 0.5).mean().item(), abs=0.01)
+
+    for name, preset, start, shift in [
+        ("old", "demo-0.1", None, 0),
+        ("new", "demo", None, 3),
+        ("from-old", "demo", tmp_path / "old", 0),
+    ]:
+        setup = experiment(pairs, preset, init_from=start, **tiny)
+        cached = setup.recipe.collate([setup.train[0]])
+        assert shift_in(cached["latent"], cached["target"]) == shift
+        run = setup.fit(out=tmp_path / name, steps=1, batch_size=2)
+        assert shift_in(run.load().frozen.autoencoder.encode(cached["target"] / 255), cached["target"]) == shift
+    assert "latent_shift" not in tl.Run(tmp_path / "old").directory.record()["recipe"]["config"]
+
+    with pytest.raises(ValueError, match="config.latent_shift"):
+        experiment(pairs, **tiny).fit(out=tmp_path / "old", steps=2, batch_size=2)
+    assert experiment(pairs, "demo-0.1", **tiny).fit(out=tmp_path / "old", steps=2, batch_size=2).step == 2
+
+
 @pytest.mark.parametrize("name, shape", [("microsoft/resnet-18", (4, 512)), ("facebook/dinov2-small", (17, 384))])
 def test_published_embedders(downloadable, name, shape):
     assert vision_model(downloadable(name), None, "embedder")(torch.rand(1, 3, 64, 64)).shape == (1, *shape)

@@ -68,7 +68,8 @@ def test_two_runs_at_once_share_the_cores(tmp_path):
 
 
 def test_more_processes_than_gpus_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 1)
     with pytest.raises(ValueError, match="processes=2, but this machine has 1 GPU"):
         tl.fit(Denoiser(), Points(), out=tmp_path / "run", steps=1, processes=2)
     assert not (tmp_path / "run").exists()

@@ -131,7 +131,10 @@ def test_the_config_file(tmp_path, call):
 
 
 def test_the_slurm_job_stops_and_requeues(tmp_path):
-    stand_ins = {"srun": 'exec "$@"', "scontrol": 'if [ $1 = show ]; then echo 127.0.0.1; else echo "$@" > asked; fi'}
+    stand_ins = {
+        "srun": 'shift; exec "$@"',
+        "scontrol": 'if [ $1 = show ]; then echo 127.0.0.1; else echo "$@" > asked; fi',
+    }
     for name, text in stand_ins.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
         (tmp_path / name).chmod(0o755)

@@ -20,7 +20,7 @@ from torch.distributed import init_process_group
 from toys import Denoiser, Points, eventually, processes_of, snapshot
 
 import trainlab as tl
-from trainlab.engine.launch import stopping
+from trainlab.engine.launch import own_loop
 from trainlab.engine.launch.calls import call_on_ranks
 from trainlab.lab.controls import Controls
 from trainlab.lab.view import script
@@ -169,7 +169,7 @@ def test_a_background_loop_stops_at_the_same_step_on_every_rank(tmp_path, capfd)
 
 def test_an_interrupt_ends_a_loop_that_never_asks_even_if_it_holds_out(tmp_path, capfd):
     def train(caller):
-        stopping.PATIENCE = 1.5
+        own_loop.PATIENCE = 1.5
         dist.barrier()
         if dist.get_rank() == 0:
             print("\n".join(map(str, range(100_000))))

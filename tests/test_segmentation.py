@@ -18,7 +18,7 @@ def test_the_paper_preset_builds_the_published_network_and_takes_a_step(tmp_path
     assert counts == [85_603_842, 1_368_108, 1_368_108] and setup.train[0]["image"].shape == (4, 128, 128)
     before = recipe.prior.head.weight.clone()
     setup.valid = None
-    run = setup.fit(out=tmp_path / "run", steps=1, batch_size=1, ema=())
+    run = setup.fit(out=tmp_path / "run", steps=1, batch_size=1, ema=(), workers=0)
     assert run.history.loc[1, "train/mse"] == pytest.approx(1, abs=0.05)
     assert recipe.unet.head[-1].weight.any() and not torch.equal(recipe.prior.head.weight, before)
     shutil.rmtree(run.path)  # a gigabyte

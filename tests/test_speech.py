@@ -2,9 +2,12 @@
 
 import json
 import shutil
+import sys
 import tracemalloc
 import zipfile
+from unittest import mock
 
+import matplotlib
 import numpy as np
 import pytest
 import soundfile
@@ -303,13 +306,30 @@ def test_bigvgan_from_a_folder(tmp_path):
     torch.testing.assert_close(load_vocoder(str(tmp_path), Mels())(mel[0].T), theirs(mel).flatten())
 
 
+def test_importing_bigvgan_leaves_matplotlibs_backend_alone(tmp_path):
+    """A stand-in does what the real package does when it is imported."""
+    (tmp_path / "bigvgan.py").write_text("import matplotlib\nmatplotlib.use('Agg')\nraise SystemExit('imported')")
+    settings = dict(sampling_rate=24_000, n_fft=1024, win_size=1024, hop_size=256, num_mels=100, fmin=0, fmax=None)
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    backend, use = matplotlib.get_backend(), matplotlib.use
+    try:
+        matplotlib.use("svg")
+        with mock.patch.dict(sys.modules), mock.patch("sys.path", [str(tmp_path), *sys.path]):
+            sys.modules.pop("bigvgan", None)
+            with pytest.raises(SystemExit, match="imported"):
+                load_vocoder(str(tmp_path), Mels())
+        assert matplotlib.get_backend() == "svg" and matplotlib.use is use
+    finally:
+        use(backend)
+
+
 def test_the_paper_preset_builds_the_published_network_and_takes_a_step(tmp_path):
     for n in range(3):
         soundfile.write(tmp_path / f"{n}.wav", *say("aiouea" * 2, "low", n))
     setup = experiment(tmp_path, "paper", valid_seconds=0.5, reference_frames=50)
     item, before = setup.train[0], setup.recipe.net.trunk.out.weight.clone()
     assert count_parameters(setup.recipe) == 71_912_036 and (item["mel"].shape, len(item["tokens"])) == ((187, 100), 99)
-    run = setup.fit(out=tmp_path / "run", steps=1, batch_size=1)
+    run = setup.fit(out=tmp_path / "run", steps=1, batch_size=1, workers=0)
     assert not torch.equal(setup.recipe.net.trunk.out.weight, before)
     shutil.rmtree(run.path)  # a gigabyte
 
@@ -328,7 +348,7 @@ def test_real_digits(real_data):
 def test_real_sentences_through_the_24_khz_path(real_data, tmp_path):
     setup = experiment(real_data / "speech" / "sentences.tsv", "paper", **TINY | dict(width=112), clusters=50)
     assert {tuple(setup.train[n]["mel"].shape) for n in range(len(setup.train))} == {(187, 100)}
-    run = setup.fit(out=tmp_path / "run", steps=2, batch_size=2)
+    run = setup.fit(out=tmp_path / "run", steps=2, batch_size=2, workers=0)
     sample(run, tmp_path / "out", limit=1)
     sound = soundfile.info(next((tmp_path / "out").glob("*.wav")))
     assert sound.samplerate == 24_000 and sound.frames % 256 == 0 and 2 < sound.duration < 9

@@ -228,7 +228,7 @@ def test_each_preset_builds_and_takes_a_step(preset, mode, parameters, tmp_path,
     setup = experiment(preset=preset, mode=mode, valid_rows=1, sample_steps=2, **shorter)
     assert parameters in (None, count_parameters(setup.recipe))
     before = setup.recipe.net.projection.bias.clone()
-    run = setup.fit(out=tmp_path / "run", steps=1, batch_size=4, ema=(), precision="fp32")
+    run = setup.fit(out=tmp_path / "run", steps=1, batch_size=4, ema=(), precision="fp32", workers=0)
     assert run.status == "finished" and not torch.equal(setup.recipe.net.projection.bias, before)
     shutil.rmtree(run.path)  # up to two gigabytes
 

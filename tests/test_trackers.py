@@ -2,12 +2,14 @@
 
 import json
 import os
+import shutil
 import signal
 import struct
 from unittest import mock
 
 import pytest
 import torch
+import wandb
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from toys import Denoiser, Points
 from wandb.proto.wandb_internal_pb2 import Record
@@ -100,6 +102,28 @@ def test_sync_sends_everything_to_a_new_destination(tmp_path, monkeypatch):
         monkeypatch.setenv("WANDB_PROJECT", project)
         trackers.copy_run(run, "wandb", follow=False)
         assert client.scalars.call_count == rows
+
+
+def test_a_checkpoint_that_is_pruned_before_or_during_its_upload_is_passed_over(tmp_path, monkeypatch):
+    run = tl.fit(Denoiser(), Points(), out=tmp_path, steps=4, save_every=1, keep=9)
+    client, add_dir = mock.Mock(id="run"), wandb.Artifact.add_dir
+
+    def add_while_pruning(artifact, folder):
+        if folder.endswith("step-1"):
+            shutil.rmtree(folder)
+        add_dir(artifact, folder)
+        if folder.endswith("step-2"):
+            shutil.rmtree(folder)
+
+    monkeypatch.setattr(wandb, "init", lambda **_: client)
+    monkeypatch.setattr(wandb.Artifact, "add_dir", add_while_pruning)
+    trackers.copy_run(run, "wandb+checkpoints", follow=False)
+    assert [call.args[0].metadata["step"] for call in client.log_artifact.call_args_list] == [3, 4]
+
+    client.log_artifact.side_effect = ValueError("over the quota")
+    run = tl.fit(Denoiser(), Points(), out=tmp_path, steps=5, keep=9)
+    with pytest.raises(ValueError, match="over the quota"):  # any other failure is still reported
+        trackers.copy_run(run, "wandb+checkpoints", follow=False)
 
 
 def test_a_tracker_that_fails_or_stalls_never_stops_training(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """Small recipes and helpers that several test files share."""
 
 import os
+import signal
 import time
 from pathlib import Path
 
@@ -58,6 +59,26 @@ class Slow(Denoiser):
         return super().loss(batch)
 
 
+class Accident(Denoiser):
+    """A file called like `kill-5` beside the run makes the last rank do that in step 5, once."""
+
+    def __init__(self, folder, pause=0.0):
+        super().__init__()
+        self.folder, self.pause = str(folder), pause
+
+    def loss(self, batch):
+        is_last = int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
+        for file in Path(self.folder).glob(f"*-{tl.progress().step}") if is_last and not tl.progress().is_probe else ():
+            file.unlink()
+            if (what := file.name.split("-")[0]) == "raise":
+                raise ZeroDivisionError("the user's own mistake")
+            if what == "hang":
+                time.sleep(600)
+            os.kill(os.getpid(), {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}[what])
+        time.sleep(self.pause)
+        return super().loss(batch)
+
+
 def under_way(out, step=3):
     eventually((out / "run.json").exists)
     eventually(lambda: tl.Run(out).step >= step)
@@ -74,7 +95,8 @@ def fit_until(step, monkeypatch, *args, out, **settings):
 
 def checkpoint(run):
     """Every file of the last checkpoint."""
-    return {file.stem: load_state(file) for file in (run.path / f"checkpoints/step-{run.step}").glob("*.safetensors")}
+    files = (run.path / f"checkpoints/step-{run.step}").glob("*.safetensors")
+    return {file.stem: load_state(file) for file in files if ".rank-" not in file.name}
 
 
 def assert_identical(a, b):

@@ -1,7 +1,7 @@
 """Start Python programs by forking an interpreter that has imported PyTorch already, which saves seconds each time.
 
-`install` puts this under `subprocess.Popen`. A server has imported `torch` and `torch._dynamo`, and nothing of ours. It
-is sent a program's arguments, environment, folder and descriptors, and forks twice. The caller adopts the orphan, so
+`install` puts this under `subprocess.Popen`. A server has imported `torch` and other slow libraries, but none of ours.
+It is sent a program's arguments, environment, folder and descriptors, and forks twice. The caller adopts the orphan, so
 it has a true child to wait for and to signal. Only a descendant can be adopted, so a script or a kernel gets a server
 of its own for what it starts in turn. Any other command is started as usual.
 """
@@ -216,7 +216,9 @@ def main():
         sys.path.remove(os.path.dirname(os.path.realpath(__file__)))
     before = set(os.environ)
     gc.disable()
+    import nbformat  # noqa: F401  a rank that imports a test's module would spend seconds on this and on pandas
     import numpy.random  # noqa: F401
+    import pandas  # noqa: F401
     import torch._dynamo  # noqa: F401
 
     gc.freeze()

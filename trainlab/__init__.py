@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from .engine.contract.callbacks import EarlyStopping as EarlyStopping
     from .engine.contract.callbacks import Plateau as Plateau
     from .engine.contract.callbacks import Training as Training
+    from .engine.contract.cluster import Slurm as Slurm
     from .engine.contract.inner import inner_steps as inner_steps
     from .engine.contract.inner import private_copy as private_copy
     from .engine.contract.inner import rate_groups as rate_groups
@@ -47,6 +48,7 @@ if TYPE_CHECKING:
 
 _MODULES = {
     "engine.contract.callbacks": ["Callback", "EarlyStopping", "Plateau", "Training"],
+    "engine.contract.cluster": ["Slurm"],
     "engine.contract.inner": ["inner_steps", "private_copy", "rate_groups", "reptile"],
     "engine.contract.previews": ["Audio", "Histogram", "Image", "Mel", "Table", "Text", "Video"],
     "engine.contract.recipe": ["Loss", "Phase", "Recipe", "batch_noise", "gather", "progress"],

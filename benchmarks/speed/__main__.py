@@ -10,14 +10,14 @@ import sys
 import tempfile
 import warnings
 
-import gpu
 import growth
 import loop
 import recipes
+import sharding
 import torch
 import view
 
-MEASURES = (gpu.papers, loop.overhead, view.live_view, recipes.steps, recipes.two_processes, loop.launch, loop.resume)
+MEASURES = (loop.overhead, view.live_view, recipes.steps, recipes.two_processes, loop.launch, loop.resume)
 MEASURES += (
     loop.pause,
     recipes.text,
@@ -26,6 +26,7 @@ MEASURES += (
     recipes.image,
     growth.tenfold,
     growth.long_manifest,
+    sharding.sharded_memory,
 )
 
 if __name__ == "__main__":

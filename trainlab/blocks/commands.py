@@ -19,8 +19,9 @@ import numpy as np
 
 from .files import Location, absolute
 from ..engine.base.config import C, printable, say, whole_number
+from ..engine.base.devices import default_device
 from ..engine.base.files import read_json
-from ..engine.base.processes import Group, default_device
+from ..engine.base.processes import Group
 from ..engine.base.seeds import borrowed_generators, seed_all
 from ..engine.launch.batches import Result, with_model_on_ranks
 from ..engine.session.run import Run

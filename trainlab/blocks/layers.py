@@ -8,6 +8,7 @@ __all__ = ['M', 'time_features', 'zeroed', 'scrambled', 'count_parameters', 'mod
 
 # %% ../../nbs/blocks/00_layers.ipynb #cc984f0a
 import math
+from collections.abc import Callable
 from typing import TypeVar
 
 import torch
@@ -46,7 +47,7 @@ def modulate(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
     return torch.addcmul(shift, x, 1 + scale)
 
 # %% ../../nbs/blocks/00_layers.ipynb #4cc91571
-def maybe_checkpoint(wanted: bool, block: nn.Module, *inputs: Tensor) -> Tensor:
+def maybe_checkpoint(wanted: bool, block: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
     return checkpoint(block, *inputs, use_reentrant=False) if wanted and torch.is_grad_enabled() else block(*inputs)
 
 # %% ../../nbs/blocks/00_layers.ipynb #1055efc8

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 from .files import Location, absolute
 from ..engine.base.files import read_json, require_empty, whole_folder, write_json
+from ..engine.base.locks import Lock
 
 FORMAT = 1
 Builder = Callable[[Path], dict[str, Any]]  # fills a folder and returns what to record about it
@@ -70,6 +71,20 @@ def cache_entry(recipe: str, key: Any) -> Path:
     return Path(os.environ.get("TRAINLAB_CACHE") or home).expanduser().absolute() / recipe / name
 
 
+def _write_once(folder: Path, recipe: str, build: Builder) -> None:
+    """Of the processes that want the same entry, such as a launcher's ranks, one builds it while the others wait."""
+    lock_file = folder.with_name(f".{folder.name}.lock")
+    while (lock := Lock.take(lock_file)) is None:
+        if is_prepared(folder):
+            return
+    try:
+        if not is_prepared(folder):
+            write_prepared(folder, recipe, build)
+        lock_file.unlink(missing_ok=True)
+    finally:
+        lock.release()
+
+
 def cached(recipe: str, key: Any, build: Builder) -> Path:
     """The folder that `build` makes for the JSON value `key`, built only if it is not there yet."""
     if not is_prepared(folder := cache_entry(recipe, key)):
@@ -78,7 +93,7 @@ def cached(recipe: str, key: Any, build: Builder) -> Path:
             tempfile.TemporaryFile(dir=folder.parent).close()
         except OSError as error:
             raise OSError(f"The cache cannot be written ({error}). Set TRAINLAB_CACHE to a folder that can.") from None
-        write_prepared(folder, recipe, build)
+        _write_once(folder, recipe, build)
     return folder
 
 

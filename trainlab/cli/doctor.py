@@ -22,10 +22,10 @@ from ..engine.base.extras import install_command
 _TRIAL = """
 import json, os, tempfile, torch, trainlab as tl
 cards = [torch.cuda.get_device_properties(n) for n in range(torch.cuda.device_count())]
-names = [f"{card.name}, {card.total_memory / 2**30:.0f} GiB" for card in cards]
-print(json.dumps({"cores": os.cpu_count(), "cuda": torch.version.cuda, "gpus": names}), flush=True)
-if len(cards) == 1:  # two processes need two, so they try the CPU
-    os.environ["CUDA_VISIBLE_DEVICES"], torch.cuda.device_count = "", lambda: 0
+names = [f"{card.name}, {card.total_memory / 2**30:.0f} GiB" for card in cards] + ["mps"] * torch.mps.device_count()
+built = {"cuda": torch.version.cuda} | ({"rocm": torch.version.hip} if torch.version.hip else {})
+print(json.dumps({"cores": os.cpu_count(), **built, "gpus": names}), flush=True)
+device = "cpu" if len(cards) < 2 else None  # each of two processes needs its own GPU
 
 class Mean(tl.Recipe):
     def __init__(self):
@@ -35,7 +35,8 @@ class Mean(tl.Recipe):
         return (batch - self.mean).square().mean()
 
 with tempfile.TemporaryDirectory() as out:
-    assert tl.fit(Mean(), torch.ones(4), out=out, steps=3, processes=2, timeout=10).weights()["mean"] > 0
+    run = tl.fit(Mean(), torch.ones(4), out=out, steps=3, processes=2, timeout=10, device=device)
+    assert run.weights()["mean"] > 0
 """
 
 # %% ../../nbs/cli/05_doctor.ipynb #3f46dc90

@@ -16,6 +16,7 @@ from typing import Any
 import trainlab
 from .options import Parser, options_of
 from ..engine.base.config import nearest
+from ..engine.base.extras import install_command
 
 # %% ../../nbs/cli/04_starters.ipynb #8317a8a4
 def starters() -> dict[str, Path]:
@@ -37,7 +38,8 @@ def write_starter(name: str, out: Path | None = None) -> dict[str, Any]:
         raise FileExistsError(f"{target} already exists. Give another name with --out, or move it away.")
     target.parent.mkdir(parents=True, exist_ok=True)
     target.write_bytes(source.read_bytes())
-    return {"notebook": str(target), "next": "open it in JupyterLab, which starts with: jupyter lab"}
+    first = "" if find_spec("jupyterlab") else f"{install_command('lab')}; "
+    return {"notebook": str(target), "next": f"open it in JupyterLab, which starts with: {first}jupyter lab"}
 
 # %% ../../nbs/cli/04_starters.ipynb #18780cce
 PLACEHOLDER = "my_project"

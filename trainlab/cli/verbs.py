@@ -10,6 +10,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from itertools import chain
 from pathlib import Path
@@ -19,7 +20,9 @@ from typing import Any
 from ..builtin import BUILTINS
 from .files import read_config
 from .options import Option, Parser, options_of
-from ..engine.base.config import nearest, say
+from ..engine.base.config import nearest, say, whole_number
+from ..engine.base.devices import listed_devices, using
+from ..engine.base.processes import devices_here
 from ..engine.base.seeds import seed_all
 from ..engine.base.signals import Terminated
 from ..engine.contract.callbacks import EarlyStopping
@@ -104,14 +107,19 @@ def _record_to_resume(out: RunDirectory) -> dict[str, Any] | None:
     return None
 
 
+def _preparing_on(device: Any) -> AbstractContextManager[None]:
+    """Data is prepared on the device that will train, so that the others are left alone."""
+    return nullcontext() if device is None else using(devices_here(device, len(listed_devices(device) or [device])))
+
+
 def train(target: str, words: list[str]) -> dict[str, Any]:
     commands = None if ":" in target else builtin(target)
     make = commands.experiment if commands else users_function(target)
     own, config = options_of(make), options_of(builtin(target, "config").Config) if commands else {}
-    training = options_of(fit, without=("recipe", "train", "valid", "callbacks", "loss"))
+    training = options_of(fit, without=("recipe", "train", "valid", "callbacks", "loss", "cluster"))
     training["out"].required = False
     training["patience"] = Option("patience", int | None, "stop after so many validations in a row without a new best")
-    for name in own.keys() & {"patience", "time_limit", "preview_ema"}:
+    for name in own.keys() & {"patience", "time_limit", "preview_ema", "device", "restarts", "sync_batch_norm"}:
         del training[name]  # a user's function that takes one of these keeps its own meaning for it
     given = _read(f"trainlab train {target}", make, words, {"training": training, "recipe": own, "config": config})
 
@@ -119,7 +127,8 @@ def train(target: str, words: list[str]) -> dict[str, Any]:
     if commands and not given.get("overwrite") and (record := _record_to_resume(RunDirectory(out))):
         given["preset"] = builtin(target, "config").presets.for_resuming(given.get("preset", "demo"), record)
     seed_all(given.get("seed", 0), "initial weights")
-    experiment = _as_experiment(make(**{k: v for k, v in given.items() if k in own or k in config}), target)
+    with _preparing_on(given.get("device") if "device" in training else None):
+        experiment = _as_experiment(make(**{k: v for k, v in given.items() if k in own or k in config}), target)
     experiment.settings.setdefault("out", out)
     settings = {name: value for name, value in given.items() if name in training}
     if (patience := settings.pop("patience", None)) is not None:
@@ -174,6 +183,9 @@ def _check_users(target: str, words: list[str]) -> dict[str, Any]:
     return {"examples": sum(sizes.values()) - len(skipped), "skipped": skipped, "stats": {"splits": sizes}}
 
 
+_DEVICE = Option("device", str, "such as cuda:1, cpu or mps, or one for each process with commas between")
+
+
 def _on_run(verb: str, function_name: str, path: str, words: list[str]) -> dict[str, Any]:
     run = Run(path)
     if (found := builtin_of(run)) is None:
@@ -186,7 +198,9 @@ def _on_run(verb: str, function_name: str, path: str, words: list[str]) -> dict[
         }
         raise ValueError(f"{run.path} was trained with your own {name}, and holds no code. {remedy[verb]}")
     function = getattr(found.module("commands"), function_name)
-    return function(run, **_read(f"trainlab {verb} RUN", function, words, {verb: options_of(function, ["run"])}))
+    given = _read(f"trainlab {verb} RUN", function, words, {verb: options_of(function, ["run"]) | {"device": _DEVICE}})
+    with using(devices_here(given.pop("device", None), whole_number("processes", given.get("processes", 1), 1))):
+        return function(run, **given)
 
 
 def watch(path: str, words: list[str]) -> dict[str, Any]:
@@ -244,6 +258,7 @@ def _evaluate_users(run: Run, target: str, words: list[str]) -> dict[str, Any]:
         Option("processes", int, "how many share the work, each with its own GPU; the scores do not depend on it"),
         Option("seed", int, "the --seed that `trainlab train` was given; by default it is taken from the run"),
     ]
+    options += [] if "device" in options_of(make) else [_DEVICE]
     groups = {"eval": {option.name: option for option in options}, "recipe": options_of(make)}
     given = _read(f"trainlab eval RUN --recipe {target}", make, words, groups)
     experiment = _experiment_of(run, make, target, given)
@@ -254,7 +269,7 @@ def _evaluate_users(run: Run, target: str, words: list[str]) -> dict[str, Any]:
         say(
             f"{target} differs from what the run was trained with, so the scores may too. Is a flag missing?\n{changes}"
         )
-    choices = {name: given[name] for name in ("which", "ema", "processes") if name in given}
+    choices = {name: given[name] for name in groups["eval"] if name in given and name != "seed"}
     return run.validate(experiment.valid, into=experiment.recipe, loss=loss, **choices)
 
 

@@ -28,6 +28,9 @@ def duration(seconds: float) -> str:
 def headline(run: RunReader) -> str:
     """Where a run stands, in a few words."""
     status, where = run.status, f"step {run.step:,}" + (f" of {steps:,}" if (steps := run.settings["steps"]) else "")
+    if job := run.directory.queued_job():
+        why = f" ({printable(job.reason)})" if job.reason != "None" else ""
+        return f"queued as Slurm job {job.number}{why}, {where}"
     if status != "running":
         return f"{status} at {where}" + (f" ({printable(reason)})" if (reason := run.reason) else "")
     progress = run.directory.progress()

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..engine.store.reader import RunReader
-from ..engine.store.requests import ask, ask_to_stop, checked_rate, steered_rate
+from ..engine.store.requests import ask, checked_rate, steered_rate, stop_run
 
 # %% ../../nbs/lab/05_controls.ipynb #a416ac86
 class Controls:
@@ -24,8 +24,9 @@ class Controls:
         return f"{steered_rate(record['steering'], 2**62, record['settings']['lr']):g}"
 
     def state(self) -> dict[str, Any]:
-        """The buttons that make sense now, the rate to show, and what to say. A user's own loop can only be stopped."""
-        buttons = ["stop"] if self.run.directory.is_launch() else ["rate", "save", "preview", "stop"]
+        """The buttons that make sense now, the rate to show, and what to say."""
+        can_only_stop = self.run.directory.is_launch() or self.run.directory.queued_job()
+        buttons = ["stop"] if can_only_stop else ["rate", "save", "preview", "stop"]
         buttons = buttons if self.run.directory.is_live() else []
         return {"buttons": buttons, "rate": self.rate() if "rate" in buttons else "", "notice": self.notice()}
 
@@ -45,8 +46,7 @@ class Controls:
         if not directory.is_live():
             raise ValueError("The run is not training.")
         if button == "stop":
-            directory.stop_file.touch()  # which, unlike `ask_to_stop`, says if it is not allowed to
-            ask_to_stop(directory)
+            stop_run(directory)
             return ""
         if button == "rate":
             return self._set_rate(text)

@@ -14,7 +14,6 @@ import sys
 import time
 import wave
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -72,7 +71,8 @@ class WandB:
         artifact.add_dir(str(folder))
         for base in Checkpoints(folder.parent).base_files(step):  # W&B uploads equal files only once
             artifact.add_file(str(base), policy="immutable", skip_cache=True)
-        self.run.log_artifact(artifact, aliases=["latest", f"step-{step}"])
+        if folder.is_dir():  # if it was pruned while W&B read it, the artifact may lack files
+            self.run.log_artifact(artifact, aliases=["latest", f"step-{step}"])
 
     def close(self, failed: bool) -> None:
         self.run.finish(exit_code=int(failed))
@@ -168,6 +168,15 @@ def _copy_preview(tracker: Any, step: int, preview: SavedPreview) -> None:
         tracker.histograms(step, {preview.name: (histogram["counts"], histogram["edges"])}, "histograms")
 
 
+def _copy_checkpoint(tracker: Any, step: int, folder: Path) -> None:
+    """Training may prune the checkpoint at any moment. Which error W&B then raises depends on how far it had got."""
+    try:
+        tracker.checkpoint(step, folder)
+    except Exception:
+        if folder.is_dir():
+            raise
+
+
 def _copy_new(run: RunReader, tracker: Any, extras: list[str], cursor: dict[str, Any]) -> None:
     for row in _new_lines(run.directory.metrics_file, cursor):
         step = row.pop("step")
@@ -186,8 +195,7 @@ def _copy_new(run: RunReader, tracker: Any, extras: list[str], cursor: dict[str,
         cursor["previews"], cursor["previews sent"] = step, len(previews)
     for step in run.checkpoints if "checkpoints" in extras else ():
         if step > cursor.get("checkpoints", 0):
-            with suppress(FileNotFoundError):  # pruned meanwhile
-                tracker.checkpoint(step, run.directory.checkpoints / f"step-{step}")
+            _copy_checkpoint(tracker, step, run.directory.checkpoints / f"step-{step}")
             cursor["checkpoints"] = step
 
 

@@ -79,7 +79,7 @@ def show(run: RunReader, unless_just_shown: bool = False, interactive: bool = Fa
         return
     from trainlab.lab import dashboard
 
-    if run.status == "running":
+    if run.directory.is_live():
         dashboard.Dashboard(run, is_blocking=False)
     elif interactive:
         dashboard.show_interactively(run)

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['C', 'Count', 'Counts', 'Whole', 'Positive', 'NonNegative', 'Share', 'alternatives', 'convert', 'whole_number',
-           'real_number', 'at_least', 'between', 'check_fields', 'printable', 'say', 'listing', 'nearest']
+           'real_number', 'at_least', 'between', 'check_fields', 'printable', 'say', 'listing', 'nearest', 'in_seconds']
 
 # %% ../../../nbs/engine/base/01_config.ipynb #c6fe2fff
 import difflib
@@ -12,6 +12,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
+from datetime import timedelta
 from functools import partial
 from itertools import product
 from numbers import Integral, Real
@@ -149,3 +150,19 @@ def nearest(word: str, known: Iterable[str]) -> str:
     known = list(known)
     close = difflib.get_close_matches(word.lower(), known, n=1)
     return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(known)}."
+
+# %% ../../../nbs/engine/base/01_config.ipynb #6e53e02e
+_UNITS = {"s|secs?|seconds?": 1, "m|mins?|minutes?": 60, "h|hrs?|hours?": 3600, "d|days?": 86400}
+
+
+def in_seconds(name: str, time: Any, also: str = "seconds") -> float:
+    """A number of seconds, a `timedelta`, or text such as "30m", "2h" or "1h 30min". `also` is for the error."""
+    if not isinstance(time, str):
+        return real_number(name, time.total_seconds() if isinstance(time, timedelta) else time)
+    rest, seconds = time.lower(), 0.0
+    for unit, length in _UNITS.items():
+        if found := re.search(rf"(\d*\.?\d+) *(?:{unit})(?![a-z])", rest):
+            rest, seconds = rest.replace(found[0], "", 1), seconds + float(found[1]) * length
+    if rest.strip() or not seconds:
+        raise ValueError(f'{name}={time!r} is not usable. Give {also}, or a time such as "90s", "30m" or "2h".')
+    return seconds

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from .devices import started_accelerator
 from .objects import reachable
 
 # %% ../../../nbs/engine/base/00_seeds.ipynb #3816c09c
@@ -31,18 +32,21 @@ def seed_all(*key: int | str) -> None:
     random.seed(seed)
     np.random.seed(seed >> 31)  # other bits than torch's 32, or the two would draw the same stream
     torch.default_generator.manual_seed(seed)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed(seed)
+    if gpu := started_accelerator():
+        gpu.manual_seed(seed)
 
 # %% ../../../nbs/engine/base/00_seeds.ipynb #745e4133
 @contextmanager
 def borrowed_generators() -> Iterator[None]:
     """Put the global generators back as they were."""
-    python, numpy = random.getstate(), np.random.get_state()
+    python, numpy, on_cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    on_gpu = gpu.get_rng_state() if (gpu := started_accelerator()) else None
     try:
-        with torch.random.fork_rng(devices=[torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
-            yield
+        yield
     finally:
+        if gpu:
+            gpu.set_rng_state(on_gpu)
+        torch.set_rng_state(on_cpu)
         random.setstate(python)
         np.random.set_state(numpy)
 

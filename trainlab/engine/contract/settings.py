@@ -4,19 +4,18 @@
 
 # %% auto #0
 __all__ = ['Schedule', 'FREE_TO_CHANGE', 'SAVE_TIME', 'EpochSize', 'check_schedule', 'rate_factor', 'check_trackers',
-           'in_seconds', 'monitored_name', 'is_validation_loss', 'badness', 'gives_all_work', 'even_share', 'Due',
-           'Settings', 'settings_at', 'Default', 'decay_rates', 'make_settings']
+           'monitored_name', 'is_validation_loss', 'badness', 'gives_all_work', 'even_share', 'Due', 'Settings',
+           'settings_at', 'Default', 'decay_rates', 'make_settings']
 
 # %% ../../../nbs/engine/contract/03_settings.ipynb #36bc4b2f
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import timedelta
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
-from ..base.config import real_number, whole_number
+from ..base.config import in_seconds, real_number, whole_number
 from ..base.extras import missing
 from .recipe import Progress
 
@@ -66,22 +65,6 @@ def check_trackers(given: str | Sequence[str] | None) -> tuple[str, ...]:
             raise missing(name, name)
     return specs
 
-# %% ../../../nbs/engine/contract/03_settings.ipynb #6e53e02e
-_UNITS = {"s|secs?|seconds?": 1, "m|mins?|minutes?": 60, "h|hrs?|hours?": 3600, "d|days?": 86400}
-
-
-def in_seconds(name: str, time: Any, also: str = "seconds") -> float:
-    """A number of seconds, a `timedelta`, or text such as "30m", "2h" or "1h 30min". `also` is for the error."""
-    if not isinstance(time, str):
-        return real_number(name, time.total_seconds() if isinstance(time, timedelta) else time)
-    rest, seconds = time.lower(), 0.0
-    for unit, length in _UNITS.items():
-        if found := re.search(rf"(\d*\.?\d+) *(?:{unit})(?![a-z])", rest):
-            rest, seconds = rest.replace(found[0], "", 1), seconds + float(found[1]) * length
-    if rest.strip() or not seconds:
-        raise ValueError(f'{name}={time!r} is not usable. Give {also}, or a time such as "90s", "30m" or "2h".')
-    return seconds
-
 # %% ../../../nbs/engine/contract/03_settings.ipynb #342efb7b
 def monitored_name(monitor: str) -> str:
     return monitor.removeprefix("max:").removeprefix("min:")
@@ -112,6 +95,7 @@ def even_share(batch_size: int, processes: int) -> int:
 # What a resume may change without asking, because it has no effect on the weights beyond rounding and noise.
 FREE_TO_CHANGE = {"processes", "micro_batch", "auto_micro_batch", "workers", "shard", "compile", "timeout", "profile"}
 FREE_TO_CHANGE |= {"log_every", "valid_every", "sample_every", "save_every", "saves_by_time", "trackers", "preview_ema"}
+FREE_TO_CHANGE |= {"sync_batch_norm"}  # which, like `processes`, changes what a batch statistic covers
 SAVE_TIME = "10m"  # unless `save_every` is given, no more work than this is ever at risk
 
 
@@ -158,6 +142,7 @@ class Settings:
     profile: int = 0
     saves_by_time: bool = False  # as well as at every `save_every` steps
     preview_ema: float | None = None
+    sync_batch_norm: bool = True
 
     @property
     def passes(self) -> int:
@@ -284,7 +269,8 @@ def make_settings(examples: EpochSize, **given: Any) -> Settings:
     steps = given["steps"] = _total_steps(given["steps"], given.pop("epochs"), examples, given["batch_size"])
     given["auto_micro_batch"] = given["micro_batch"] == "auto"
     given["saves_by_time"] = given["save_every"] is None
-    given["shard"], given["compile"] = bool(given["shard"]), bool(given["compile"])
+    for name in ("shard", "compile", "sync_batch_norm"):
+        given[name] = bool(given[name])
     given["timeout"] = None if given["timeout"] is None else real_number("timeout", given["timeout"], 0, 1e8)
     given["micro_batch"] = _micro_batch(given["micro_batch"], given["batch_size"], given["processes"])
     for name in ("schedule", "precision"):

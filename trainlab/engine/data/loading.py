@@ -19,6 +19,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, _utils
 
+from ..base.devices import default_device
 from ..base.processes import Group
 from ..base.seeds import OwnGenerators, seed_all
 from ..base.signals import obey_only
@@ -78,7 +79,7 @@ def worker_options(workers: int, start: Callable[[int], None], prefetch: int | N
         "num_workers": workers,
         "multiprocessing_context": "fork",
         "worker_init_fn": partial(_start_worker, os.getpid(), start),
-        "pin_memory": torch.cuda.is_initialized(),
+        "pin_memory": torch.cuda.is_initialized() and default_device().type == "cuda",
         "prefetch_factor": prefetch,
     }
 

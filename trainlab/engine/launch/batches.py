@@ -15,7 +15,8 @@ import torch
 from torch import nn
 from tqdm import tqdm
 
-from ..base.processes import Group, default_device
+from ..base.devices import default_device
+from ..base.processes import Group
 from ..base.seeds import borrowed_generators, seed_all
 from .calls import call_on_ranks
 

@@ -13,16 +13,14 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import IO, Any
 
-import torch
-
 from ..base.config import printable, whole_number
+from ..base.devices import choose_devices, default_device, release_memory
 from ..base.files import write_json
-from ..base.processes import Group, default_device, launched_together
+from ..base.processes import Group, launched_together
 from .job_pickle import pack, read_answer, send_answer
 from .output import Relay
-from .spawning import check_gpus, kill, spawn
+from .spawning import kill, spawn
 from ..store.directory import FORMAT, RunDirectory, RunFailed
-from ..train.runtime import release_memory
 
 # %% ../../../nbs/engine/launch/07_calls.ipynb #756ed926
 @dataclass
@@ -93,7 +91,6 @@ def call_on_ranks(function: Callable[[Group], Any], processes: int) -> Any:
         return group.gather(value if group.rank == 0 else None)[0]
     if processes == 1:
         return function(Group(default_device()))
-    check_gpus(processes)
-    if torch.cuda.is_initialized():
-        release_memory()
+    choose_devices(None, processes)  # to refuse too many before anything is packed
+    release_memory()
     return _call_on_workers(function, processes)

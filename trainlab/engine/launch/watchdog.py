@@ -18,7 +18,7 @@ from typing import Any
 
 from ..base.files import read_json, write_json
 from ..base.processes import Group
-from ..store.directory import RunDirectory, report_failure
+from ..store.directory import HUNG, RunDirectory, report_failure
 from ..train.observers import Observer
 
 LENIENCE = 10
@@ -49,7 +49,9 @@ def describe_hang(directory: RunDirectory, size: int, timeout: float) -> str:
     stuck = [
         f"Rank {rank} hangs here:\n\n{note['stack']}" for rank, note in notes.items() if note["collectives"] == fewest
     ]
-    advice = f"Nothing moved within timeout={timeout:g} seconds. If that was only slow work, raise timeout."
+    advice = f"{HUNG}={timeout:g} seconds. If that was only slow work, raise timeout."
+    if directory.record_file.exists() and directory.record().get("settings", {}).get("shard"):
+        advice += " With shard=True, every rank's loss must call the same blocks in the same order."
     return "\n".join([*stuck[:4], advice])
 
 # %% ../../../nbs/engine/launch/01_watchdog.ipynb #19100974

@@ -23,7 +23,8 @@ from torch import Tensor, nn
 from torch.utils.data import Subset
 
 from ..base.config import listing, printable
-from ..base.processes import Group, default_device
+from ..base.devices import Device, default_device, release_memory, returned_to_its_place, using
+from ..base.processes import Group
 from ..base.seeds import borrowed_generators
 from ..contract.borrowing import tensors_restored
 from ..contract.inner import private_copy
@@ -45,6 +46,7 @@ from ..store.weights import helper_tensors
 from ..train.active import warn_of_generators
 from ..train.job import Job
 from ..train.observers import Warnings
+from ..train.runtime import matrix_products
 from ..train.step import Trainer
 
 _TRIAL_STEPS = 6  # layers that start at zero pass no gradient back until they have moved
@@ -264,16 +266,27 @@ def check(
     lr: float = 1e-3,
     seconds: float = 5,
     loss: LossFunction | None = None,
+    device: Device | None = None,
 ) -> Findings:
     """Look for the usual mistakes in a recipe, print what was found, and return it.
 
     batch_size: examples per step; a few, so that they can be learnt by heart
     seconds: how long to keep trying that
     loss: for a plain module, a function of the module and a batch
+    device: where to try it; by default the accelerator, if any
     """
     examples, batch_size = _few_examples(data, batch_size)
-    findings, job = Findings(), trial_job(recipe, examples, steps=10**6, batch_size=batch_size, lr=lr, loss=loss)
-    recipe = job.recipe
+    job = trial_job(recipe, examples, steps=10**6, batch_size=batch_size, lr=lr, loss=loss, device=device)
+    with using(job.devices), returned_to_its_place(job.recipe), matrix_products("fp32", job.devices[0]):
+        findings = _run_checks(job, seconds)
+    del job  # which holds the trained copy
+    release_memory()
+    print(findings)
+    return findings
+
+
+def _run_checks(job: Job, seconds: float) -> Findings:
+    findings, recipe = Findings(), job.recipe
 
     def passes(name: str, trial: Callable[[], str]) -> bool:
         try:
@@ -288,7 +301,6 @@ def check(
         try:
             job.recipe, untouched = private_copy(recipe), recipe
         except (TypeError, RuntimeError):  # it holds a lock, say; so it is trained itself, and put back
-            cleanup.callback(recipe.to, next(recipe.parameters()).device)
             cleanup.callback(recipe.load_state_dict, copy.deepcopy(recipe.state_dict()))
         checks = _Checks(job, untouched, seconds)
         if passes("loss", checks.loss):
@@ -298,5 +310,4 @@ def check(
         passes("sending", sending)
     if checks.warnings:
         findings.problems["warnings"] = " ".join(checks.warnings)
-    print(findings)
     return findings

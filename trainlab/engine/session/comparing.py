@@ -22,8 +22,8 @@ import torch
 from torch import nn
 
 from ..base.config import listing
+from ..base.devices import default_device, release_memory
 from ..base.objects import is_users_function, names_used, reachable
-from ..base.processes import default_device
 from ..base.seeds import borrowed_generators
 from ..contract.borrowing import attributes_restored, is_ordinary, layout_of, without_trace
 from ..contract.recipe import Phase, Progress, Recipe, at, own_modules
@@ -54,7 +54,6 @@ from trainlab.engine.store.weights import (
 )
 from ..train.job import Job
 from ..train.optimizers import Unsupported, reset_if_used
-from ..train.runtime import release_memory
 from ..train.state import check_state, checked_phases
 
 # %% ../../../nbs/engine/session/01_comparing.ipynb #749b7d8a
@@ -150,7 +149,8 @@ def compare_with_run(job: Job, identity: Mapping[str, Any], allow_changes: bool)
 
 
 def _other_constants(job: Job, struck: list[str]) -> list[str]:
-    saved, names = Checkpoints(job.directory.checkpoints).load(job.start, "weights", verify=False, mapped=True), []
+    store, names = Checkpoints(job.directory.checkpoints), []
+    saved = store.load(job.start, "weights", verify=False, mapped=True, joined=False)  # what is split was trained
     for name, tensor in own_state(job.recipe, keep_vars=True).items():
         is_constant = is_ordinary(tensor) and not tensor.requires_grad and f"values of {name}" not in struck
         if is_constant and layout_of(tensor) == layout_of(saved.get(name)):
@@ -171,7 +171,8 @@ def data_change(name: str) -> Change:
 
 
 def _compare_probes(job: Job, saved: Probe, hints: list[Change], found: Comparison) -> None:
-    moved = Checkpoints(job.directory.checkpoints).load_optional(job.start, "helpers", verify=False).keys()
+    store = Checkpoints(job.directory.checkpoints)
+    moved = store.load_optional(job.start, "helpers", verify=False).keys()
     teachers = [tensor for name, tensor in helper_tensors(job.recipe).items() if name in moved]
     with without_trace(job.recipe, teachers), at(job.settings.progress(job.start)):
         job.load_weights()
@@ -184,9 +185,9 @@ def _compare_probes(job: Job, saved: Probe, hints: list[Change], found: Comparis
         stale = [name for name, value in saved.changed.items() if values.get(name) != value]
         found.lost = [name for name in stale if looks_like_state(name, saved.changed[name], values.get(name))]
         doubt = _judge_loss(job, saved, now, stale, found) if is_comparable else None
-        found.lost = _not_set_by_callbacks(job, found.lost)
-    if torch.cuda.is_initialized():
-        release_memory()
+        held = tuple(f"self.{name}." for name in store.load_optional(job.start, "held", verify=False))
+        found.lost = _not_set_by_callbacks(job, [name for name in found.lost if not name.startswith(held)])
+    release_memory()
     other = other_data(job, saved.data)
     for name in sorted(other | {"train"} if is_other_batch else other):
         found.data.append(data_change(name))

@@ -18,7 +18,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from ..base.config import listing, whole_number
-from ..base.processes import Group, default_device
+from ..base.devices import default_device, returned_to_its_place
+from ..base.processes import Group
 from ..base.seeds import borrowed_generators, seed_all
 from ..contract.borrowing import evaluating, without_trace
 from ..contract.modules import ModuleRecipe, as_recipe, model_of
@@ -100,7 +101,8 @@ def _borrowed(run: RunReader, known: Setup | None, into: Any, checkpoint: _Check
     objects, helpers = held_objects(recipe), helper_tensors(recipe)
     held = {name: copy.deepcopy(thing.state_dict()) for name, thing in objects.items() if name in checkpoint.held}
     try:
-        with without_trace(recipe, also=[helpers[name] for name in checkpoint.helpers if name in helpers]):
+        moved = [helpers[name] for name in checkpoint.helpers if name in helpers]
+        with returned_to_its_place(recipe), without_trace(recipe, also=moved):
             if not is_loaded:
                 with_weights(checkpoint.weights, run.directory.record()["recipe"], run.path, recipe)
             checkpoint.weights.clear()  # the recipe has them now
@@ -118,7 +120,7 @@ def _on_ranks(recipe: Recipe, checkpoint: _Checkpoint, function: Callable[[Group
 
     def evaluate(group: Group) -> Result:
         restore_held(recipe, held, warnings.warn)  # only now is it known which device they belong on
-        with evaluating(recipe), at(settings.progress(step)):
+        with evaluating(recipe), at(settings.progress(step)), matrix_products(settings.precision, group.device):
             return function(group)
 
     return with_model_on_ranks(recipe, evaluate, processes)
@@ -156,9 +158,8 @@ def validate(
 
         def scores_on(group: Group) -> dict[str, float]:
             found: dict[str, float] = {}
-            with matrix_products(settings.precision, group.device):
-                for name, one in sets.items():
-                    found |= as_columns(score(recipe, one, step, settings, group, _Warns()), ema, name)
+            for name, one in sets.items():
+                found |= as_columns(score(recipe, one, step, settings, group, _Warns()), ema, name)
             return found
 
         return _on_ranks(recipe, checkpoint, scores_on, processes)
@@ -242,8 +243,14 @@ def sweep_lengths(
     usual = next(iter(as_columns({"loss": 0}, name=next(iter(by_name(valid)), ""))))
     name = getattr(metric, "__name__", "metric") if callable(metric) else monitored_name(metric or usual)
     settings = replace(Settings(**run.settings), ema=(), ema_snapshots=None)
-    with borrowed_generators(), at(settings.progress(step)):
-        state = TrainingState(setup.recipe, settings, Group(default_device()))
+    group = Group(default_device())
+    with (
+        returned_to_its_place(setup.recipe),
+        borrowed_generators(),
+        at(settings.progress(step)),
+        matrix_products(settings.precision, group.device),
+    ):
+        state = TrainingState(setup.recipe, settings, group)
         for length in (0, *lengths):
             model = run.load(step, ema_length=length or None, into=setup.recipe)
             seed_all(run.settings["seed"], "lengths")

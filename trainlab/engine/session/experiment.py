@@ -9,14 +9,15 @@ __all__ = ['Experiment', 'Stages']
 import os
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..base.config import say
+from ..base.config import in_seconds, say
+from ..base.devices import using
 from ..base.files import glimpse, read_json, write_json
-from ..base.processes import Group
-from ..contract.settings import in_seconds
+from ..base.processes import Group, devices_here, launched_together
 from .arguments import Setup, checked_job, with_changes
 from .fit import fit, with_defaults
 from .run import Run
@@ -55,7 +56,8 @@ class Stages:
         changes = self.settings | changes
         if not changes.get("wait", True) or "out" not in changes:
             raise ValueError("Stages need an out, and cannot run with wait=False. Train one stage at a time for that.")
-        out, run, group = RunDirectory(changes.pop("out")), None, Group.join()
+        with using(devices_here(changes.get("device"), 1)) if launched_together() else nullcontext():
+            out, run, group = RunDirectory(changes.pop("out")), None, Group.join()
         folders = [*(out.path / "stages" / name for name in list(self.makers)[:-1]), out.path]
         records = [folder / "run.json" for folder in folders[1:]]
         out.check_usable()
@@ -110,7 +112,8 @@ def _forget_later_stages(folders: list[Path]) -> None:
 def _start_of(folder: Path, before: Run, allow_changes: bool, group: Group) -> str | os.PathLike[str]:
     """A stage that has begun keeps the start that it recorded, so that the whole folder can be moved."""
     note = before.path / "handed-on.json"
-    weights = glimpse(before.directory.checkpoints / f"step-{before.step}" / "weights.safetensors").hex()
+    files = sorted(before.directory.checkpoints.glob(f"step-{before.step}/weights*.safetensors"))  # with any parts
+    weights = "".join(glimpse(file).hex() for file in files)
     if not ((folder / "run.json").is_file() and Run(folder).checkpoints):
         if group.rank == 0:
             write_json(note, weights)

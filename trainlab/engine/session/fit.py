@@ -14,7 +14,9 @@ from typing import Any, Literal
 from torch import nn
 
 from ..base.config import nearest
+from ..base.devices import Device
 from ..contract.callbacks import Callback
+from ..contract.cluster import Slurm
 from ..contract.modules import LossFunction, as_recipe
 from ..contract.settings import Default, Schedule
 from ..data.sources import Data
@@ -66,6 +68,10 @@ def fit(
     time_limit: float | str | None = None,
     loss: LossFunction | None = None,
     preview_ema: float | None = None,
+    device: Device | Sequence[Device] | None = None,
+    sync_batch_norm: bool = True,
+    restarts: int = 0,
+    cluster: Slurm | None = None,
 ) -> Run:
     """Train `recipe` on `train`, leave the trained raw weights in it, and return the run.
 
@@ -79,6 +85,10 @@ def fit(
     batch_size: examples per update, over all processes
     micro_batch: examples per forward pass; by default an even share per process; auto halves that until it fits
     processes: one per GPU, or CPU processes that share the cores
+    device: such as cuda:1, cpu or mps, or a list with one for each process; by default the accelerator, if any
+    sync_batch_norm: on several GPUs, take the statistics of batch normalisation over all of them
+    restarts: resume up to so many times after a process is killed or hangs; an exception is never retried
+    cluster: a tl.Slurm, to train in a job that this call submits
     seed: fixes the order of the data and all noise
     lr: the learning rate
     clip: the largest gradient norm

@@ -75,6 +75,17 @@ def _begun_at(child: RunDirectory, parent: RunReader, which: str | int) -> int |
     return origin["step"]
 
 
+_PLACE = ("device", "cluster", "restarts")  # no run records these, since they belong to a machine
+
+
+def _inherit_place(inherited: dict[str, Any], known: Setup | None, given: dict[str, Any]) -> None:
+    """A fork trains where its parent did, if this process started that and the call says nothing else."""
+    if not given.keys() & {"device", "cluster", "processes"}:
+        inherited |= {name: known.settings[name] for name in _PLACE if known and name in known.settings}
+    else:
+        inherited["processes"] = 1
+
+
 def prepare_fork(
     parent: RunReader, known: Setup | None, out: str | os.PathLike[str], which: str | int, changes: dict[str, Any]
 ) -> Setup:
@@ -82,7 +93,7 @@ def prepare_fork(
     builtin, own = builtin_of(parent), {"recipe", "train", "valid", "loss"}
     own |= {field.name for field in fields(builtin.module("config").Config)} if builtin else set()
     arguments = Settings.__annotations__.keys() - {"auto_micro_batch", "saves_by_time"}
-    arguments |= {"epochs", "wait", "overwrite", "allow_changes", "callbacks", "time_limit"}
+    arguments |= {"epochs", "wait", "overwrite", "allow_changes", "callbacks", "time_limit", *_PLACE}
     for name in changes.keys() - own - arguments:
         raise ValueError(f"{name} is not a setting of this run. {nearest(name, sorted(arguments | own))}")
     if (child := RunDirectory(out)).path.resolve() == parent.path.resolve():
@@ -95,7 +106,8 @@ def prepare_fork(
     setup = rebuild(parent, known, **{name: value for name, value in changes.items() if name in own})
     given = {name: value for name, value in changes.items() if name not in own and name != "overwrite"}
     inherited = settings_at(parent.directory.record(), step).arguments() | {"steps": parent.settings["steps"]}
-    if given.keys() & {"batch_size", "processes"} and inherited["micro_batch"] != "auto":
+    _inherit_place(inherited, known, given)
+    if given.keys() & {"batch_size", "processes", "cluster"} and inherited["micro_batch"] != "auto":
         inherited["micro_batch"] = None
 
     if "train" in changes or isinstance(setup.train, DataLoader):  # which may have a batch size and workers of its own

@@ -20,25 +20,22 @@ from functools import cache
 from types import SimpleNamespace
 from typing import IO, Any
 
-import torch
-
 from ..base.config import say, whole_number
+from ..base.devices import choose_devices, release_memory
 from ..base.files import write_json
 from ..base.processes import launched_together
 from ..base.signals import Terminated
 from ..contract.settings import check_trackers
 from ..launch.job_pickle import pack, read_answer
 from ..launch.own_loop import OwnLoop
-from ..launch.spawning import check_gpus
 from ..launch.trackers import await_trackers, start_tracker
 from .plan import provenance
 from .run import Run, leave_training
-from .start import Attached, Workers, can_attach, take_lock
+from .start import Attached, Workers, can_attach, describe_processes, take_lock
 from ..store.directory import FORMAT, RunDirectory, set_aside
 from ..store.fingerprint import concealed
 from ..store.history import append_start
 from ..store.identity import Change, differing_values, digest_call
-from ..train.runtime import release_memory
 
 # %% ../../../nbs/engine/session/11_launch.ipynb #30cc4206
 def _name(function: Callable[..., Any]) -> str:
@@ -164,7 +161,7 @@ def launch(
     described = {"module": getattr(function, "__module__", None), "class": name, "config": _numbers_among(arguments)}
     described["digest"] = digest_call(function, arguments)
     described["texts"] = {name: concealed(repr(value)) for name, value in arguments.items() if isinstance(value, str)}
-    check_gpus(processes := whole_number("processes", processes, 1))
+    devices = choose_devices(None, processes := whole_number("processes", processes, 1))
     steps, trackers = None if steps is None else whole_number("steps", steps, 1), check_trackers(trackers)
     if any("+" in tracker for tracker in trackers):
         raise ValueError(f"trackers={trackers}: trainlab sees no gradients or checkpoints of your loop. Drop the +.")
@@ -172,8 +169,7 @@ def launch(
     directory.check_usable()
     if can_attach(directory) and directory.is_launch():
         return _attach(directory, described, settings, wait)
-    if torch.cuda.is_initialized():
-        release_memory()
+    release_memory()
     with ExitStack() as unless_started:
         answer = unless_started.enter_context(tempfile.TemporaryFile())
         task = OwnLoop(function, args, steps, answer.fileno())
@@ -184,8 +180,7 @@ def launch(
             _refuse_if_used(directory)
         directory.stop_file.unlink(missing_ok=True)
         _begin(directory, described, settings)
-        kind = f"{'GPU' if torch.cuda.device_count() else 'CPU'} {'process' if processes == 1 else 'processes'}"
-        say(f"Running {name} on {processes} {kind}, into {directory.path}")
+        say(f"Running {name} on {describe_processes(processes, devices[0].type != 'cpu')}, into {directory.path}")
         following = [start_tracker(directory, tracker) for tracker in trackers]
         workers = Workers(directory, processes, packed, lock, wait=wait, answers=[answer], own_loop=True)
         unless_started.pop_all()

@@ -37,8 +37,7 @@ from trainlab.engine.session.comparing import (
     rewind,
 )
 from ..store.checkpoints import Base, Checkpoints, DamagedCheckpoint
-from ..store.directory import FORMAT, set_aside, step_folders
-from ..store.history import append_start
+from ..store.directory import FORMAT, set_aside
 from trainlab.engine.store.identity import (
     Change,
     config_of,
@@ -57,6 +56,7 @@ from trainlab.engine.store.weights import (
     own_state,
     save_state,
 )
+from ..store.writer import go_back_to
 from ..train.events import leftovers_of_callbacks
 from ..train.job import Job
 from ..train.phases import why_lockstep
@@ -88,7 +88,8 @@ def decide(job: Job, overwrite: bool, allow_changes: bool, micro_batch_given: bo
     if overwrite or not Checkpoints(job.directory.checkpoints).steps():
         _start_afresh(job, plan, overwrite)
         return plan
-    job.continue_run(_newest_intact(job, plan), record := job.directory.record())
+    start, plan.damaged = Checkpoints(job.directory.checkpoints).newest_intact()
+    job.continue_run(start, record := job.directory.record())
     found = compare_with_run(job, plan.identity, allow_changes)
     plan.changes, plan.data_changes, plan.warnings = found.changes, found.data, found.warnings
     old_steps, steps = record["settings"]["steps"], job.settings.steps
@@ -223,7 +224,7 @@ def _choose_micro_batch(job: Job, plan: Plan, record: dict[str, Any], is_given: 
     """The noise depends on the microbatch, so a resume keeps the run's wherever it can."""
     settings, kept = job.settings, settings_at(record, job.start + 1).micro_batch
     passes, processes = math.ceil(settings.batch_size / kept), settings.processes
-    needs_equal_shares = why_lockstep(job.recipe, settings, processes) is not None
+    needs_equal_shares = why_lockstep(job.recipe, settings, processes, job.on_gpus) is not None
     can_be_shared = passes % processes == 0 if needs_equal_shares else passes >= processes
     if not is_given and can_be_shared and settings.batch_size == record["settings"]["batch_size"]:
         settings.micro_batch = kept
@@ -234,18 +235,6 @@ def _choose_micro_batch(job: Job, plan: Plan, record: dict[str, Any], is_given: 
 # %% ../../../nbs/engine/session/02_plan.ipynb #a9b5273b
 def _stopped_at(job: Job) -> int | None:
     return job.directory.stop_file.stat().st_mtime_ns if job.directory.stop_file.exists() else None
-
-
-def _newest_intact(job: Job, plan: Plan) -> int:
-    store = Checkpoints(job.directory.checkpoints)
-    for step in reversed(store.steps()):
-        if (damage := store.damage(step)) is None:
-            return step
-        plan.damaged[step] = damage
-    raise ValueError(
-        f"No checkpoint of {job.directory.path} is sound: {'; '.join(plan.damaged.values())}. Nothing was touched. "
-        "Restore one from a copy, or start again with overwrite=True."
-    )
 
 
 def _fitting_start(job: Job, source: Path) -> tuple[dict[str, Any], list[str]]:
@@ -359,19 +348,12 @@ def _new_record(job: Job, plan: Plan) -> dict[str, Any]:
     }
 
 
-def _remove_leftovers(job: Job, plan: Plan) -> None:
-    directory = job.directory
-    for home in (directory.media, directory.snapshots):
-        for step, folder in step_folders(home).items():
-            if step > job.start:
-                remove_folder(folder)
-    partial = [*directory.path.glob("*/.step-*.partial"), *directory.checkpoints.glob(".base*.partial")]
-    for folder in [directory.requests, *partial, *directory.path.glob(".assets.*")]:
-        remove_folder(folder)
-    for file in [*directory.logs.glob("error-*"), *directory.logs.glob("hang-*"), directory.failed_overwrite_file]:
-        file.unlink(missing_ok=True)
+def _forget_old_requests(job: Job, plan: Plan) -> None:
+    remove_folder(job.directory.requests)
+    if job.cluster is None:
+        remove_folder(job.directory.slurm)
     if _stopped_at(job) == plan.old_stop:
-        directory.stop_file.unlink(missing_ok=True)
+        job.directory.stop_file.unlink(missing_ok=True)
 
 
 def begin(job: Job, plan: Plan) -> None:
@@ -388,18 +370,13 @@ def begin(job: Job, plan: Plan) -> None:
     renew(directory.identity_file, plan.identity)
     if not job.start:
         _save_initial(job)
-    _remove_leftovers(job, plan)
-    for step, damage in plan.damaged.items():
-        remove_folder(aside := directory.checkpoints / f"damaged-step-{step}")
-        (directory.checkpoints / f"step-{step}").rename(aside)
-        _warn(job, f"{damage}. It is now {aside.name}, and training resumes from step {job.start}.")
+    _forget_old_requests(job, plan)
+    for text in go_back_to(directory, job.start, plan.damaged):
+        _warn(job, text)
     if any(change.what == "callbacks" for change in plan.changes):
         for text in leftovers_of_callbacks(job):
             _warn(job, text)
     _USED_CALLBACKS.update({id(callback): callback for callback in job.callbacks})
-    if append_start(directory.metrics_file, job.start):
-        _warn(job, f"{directory.metrics_file} ended in half a line, which is dropped.")
-    write_json(directory.progress_file, {"step": job.start, "activity": "starting"})
     for message in plan.messages:
         directory.log(message)
     for text in plan.warnings:

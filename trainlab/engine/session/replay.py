@@ -20,13 +20,14 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from ..base.config import printable, say, whole_number
-from ..base.processes import Group, default_device
+from ..base.devices import default_device, device_of, returned_to_its_place
+from ..base.processes import Group
 from ..base.seeds import borrowed_generators
 from ..contract.modules import model_of
 from ..contract.recipe import Recipe, at
 from ..contract.settings import settings_at
 from ..data.feeds import Feed
-from ..data.loading import Batch, tensors_in
+from ..data.loading import Batch, tensors_in, to_device
 from ..data.sources import as_source
 from ..data.streams import Stream
 from .arguments import Setup, drift
@@ -35,6 +36,7 @@ from ..store.reader import RunReader
 from ..store.weights import load_fitting, load_state, own_state
 from ..train.job import Job
 from ..train.optimizers import Rates
+from ..train.runtime import matrix_products
 
 # %% ../../../nbs/engine/session/05_replay.ipynb #63e15262
 def _is_nonfinite(value: Any) -> bool:
@@ -75,7 +77,7 @@ class Replay:
     metrics: dict[str, float]  # as the history would hold them
     logged: float | None  # the history's loss, if it has this step
     examples: list[int]  # their numbers in the training data, in the batch's order
-    batches: list[Any] = field(default_factory=list)  # the microbatches
+    batches: list[Any] = field(default_factory=list)  # the microbatches, on the recipe's device
     recipe: Recipe | None = None  # with the weights from before the step
     first_nonfinite: str | None = None
     run: Path | None = None  # the folder of the run that was replayed
@@ -151,7 +153,13 @@ def replay(run: RunReader, step: int, setup: Setup, debug: bool) -> Replay:
         return next(feeds[key]), Rates(then.settings, record["steering"], job.settings.lr).factor(number)
 
     job = job_at(step)
-    with borrowed_generators(), torch.enable_grad(), at(job.settings.progress(start)):
+    with (
+        returned_to_its_place(recipe),
+        borrowed_generators(),
+        torch.enable_grad(),
+        at(job.settings.progress(start)),
+        matrix_products(job.settings.precision, group.device),
+    ):
         _say_what_differs(run, setup, start)
         if not start:
             load_fitting(recipe, load_state(run.directory.initial_file), job.reshaped)
@@ -167,6 +175,7 @@ def replay(run: RunReader, step: int, setup: Setup, debug: bool) -> Replay:
         load_fitting(recipe, before, dict(recipe.named_buffers()).keys() & own_state(recipe).keys())
     if not math.isfinite(metrics.get("train/loss", 0)) and (not found or found[0].startswith("the gradient")):
         found = ["the batch" if _is_nonfinite(batches) else "the loss, after its last module"]
+    batches = to_device(batches, device_of(recipe))
     logged = run.rows().get(step, {}).get("train/loss")
     first_nonfinite = found[0] if found else None
     return Replay(step, metrics, logged, job.examples(step), batches, model_of(recipe), first_nonfinite, run.path)

@@ -8,24 +8,27 @@ __all__ = ['Run', 'start_run', 'leave_training']
 # %% ../../../nbs/engine/session/07_run.ipynb #5a792d9f
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 from weakref import WeakValueDictionary
 
 from ..base.config import say, whole_number
+from ..base.devices import Device, release_memory, using
 from ..base.files import read_json
+from ..base.processes import devices_here
 from ..contract.recipe import is_probing, progress
 from ..contract.settings import check_trackers
 from ..launch.trackers import start_tracker
-from .arguments import Setup, rebuild
+from .arguments import Setup, count_processes, rebuild
 from .evaluation import predict, sweep_lengths, validate
 from .fork import prepare_fork
 from .replay import Replay, replay
-from .start import Attached, Workers, start, views
+from .start import Elsewhere, start, views
 from ..store.directory import RunDirectory, RunFailed
 from ..store.reader import RunReader
-from ..store.requests import ask, ask_to_stop, checked_rate
+from ..store.requests import ask, checked_rate, stop_run
 
 # %% ../../../nbs/engine/session/07_run.ipynb #63941156
 if TYPE_CHECKING:
@@ -58,11 +61,21 @@ class Run(RunReader):
     def stop(self, wait: bool = True) -> Self:
         """Save and end at the next step. Blocks until then, unless `wait` is false or the recipe itself is calling."""
         if self.directory.is_live() and not is_probing():
-            self.directory.stop_file.touch()  # unlike a signal, this call can say that it was not allowed to
-            ask_to_stop(self.directory)
+            stop_run(self.directory)
         if wait and progress() is None:
             self._block(None)
         return self
+
+    @contextmanager
+    def _working_on(self, device: Any, processes: int = 1) -> Iterator[None]:
+        """By default, the work is done where this process had the run trained, if that leaves a device for each."""
+        settings = self._setup.settings if self._setup else {}
+        with ExitStack() as stack:
+            stack.callback(release_memory)
+            if settings.get("device") is not None:
+                stack.enter_context(using(devices_here(settings["device"], count_processes(settings))))
+            stack.enter_context(using(devices_here(device, whole_number("processes", processes, 1))))
+            yield
 
     def _ask(self, wait: bool, **request: Any) -> Self:
         if is_probing():
@@ -108,13 +121,16 @@ class Run(RunReader):
         """Train a new run on from a checkpoint. `changes` are arguments of `fit`, or a built-in recipe's config."""
         return start_run(prepare_fork(self, self._setup, out, step, changes))
 
-    def replay(self, step: int, *, debug: bool = False, schedule: Any = None, **given: Any) -> Replay:
+    def replay(
+        self, step: int, *, debug: bool = False, schedule: Any = None, device: Device | None = None, **given: Any
+    ) -> Replay:
         """Make update `step` again, here. `given` may be `recipe` and `train`; `debug` raises at the first NaN."""
         remembered = _SETUPS.get(self.directory.run_id()) if _advises_replay(self) else None
         setup = rebuild(self, self._setup or remembered, **given)
         if schedule is not None:
             setup.settings["schedule"] = schedule
-        return replay(self, step, setup, debug)
+        with self._working_on(device):
+            return replay(self, step, setup, debug)
 
     def validate(
         self,
@@ -125,13 +141,15 @@ class Run(RunReader):
         into: Any = None,
         processes: int = 1,
         loss: Any = None,
+        device: Device | Sequence[Device] | None = None,
     ) -> dict[str, float]:
         """The validation metrics of a checkpoint on `data`, named as in the history. The run is not changed.
 
         A recipe of your own needs `into=MyRecipe()`, and a plain module `into` and `loss`, unless this is the `Run`
         that `fit` returned.
         """
-        return validate(self, self._setup, data, which, ema, into, processes, loss)
+        with self._working_on(device, processes):
+            return validate(self, self._setup, data, which, ema, into, processes, loss)
 
     def predict(
         self,
@@ -144,14 +162,15 @@ class Run(RunReader):
         batch_size: int = 32,
         processes: int = 1,
         seed: int = 0,
+        device: Device | Sequence[Device] | None = None,
     ) -> list[Any]:
         """`function(model, batch)` for each batch of `data` in order, on the CPU. `into` is as in `validate`.
 
         The model is in evaluation mode, without gradients. Noise depends on `seed` and `batch_size`, not `processes`.
         """
-        return predict(
-            self, self._setup, function, data, which, ema, into, batch_size=batch_size, processes=processes, seed=seed
-        )
+        choices = {"batch_size": batch_size, "processes": processes, "seed": seed}
+        with self._working_on(device, processes):
+            return predict(self, self._setup, function, data, which, ema, into, **choices)
 
     def sweep_ema(
         self,
@@ -165,7 +184,8 @@ class Run(RunReader):
 
         if given.get("recipe") is not None:
             given.setdefault("train", ())  # no training data is needed
-        name, scores = sweep_lengths(self, rebuild(self, self._setup, **given), metric, lengths, which)
+        with self._working_on(given.pop("device", None)):
+            name, scores = sweep_lengths(self, rebuild(self, self._setup, **given), metric, lengths, which)
         views().show_sweep(scores, name)
         return pd.Series(scores, name=name).rename_axis("ema_length")
 
@@ -211,9 +231,7 @@ def start_run(setup: Setup) -> Run:
     return run
 
 
-def leave_training(run: Run, workers: Workers | Attached) -> None:
+def leave_training(run: Run, workers: Elsewhere) -> None:
     """For a call with `wait=False`. A notebook shows the run, and `run.wait()` will collect it."""
-    run._on_end = workers.collect
-    if isinstance(workers, Workers):
-        run._while_waiting = workers.relay.refresh
+    run._on_end, run._while_waiting = workers.collect, workers.show_output
     views().show_in_notebook(run)

@@ -9,7 +9,7 @@ __all__ = ['DamagedCheckpoint', 'read_base', 'Checkpoints', 'Base']
 import hashlib
 import math
 import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +17,7 @@ from typing import Any
 
 from torch import nn
 
-from ..base.files import read_json, remove_folder, sync, whole_folder, write_json
+from ..base.files import read_json, remove_folder, replace_folder, sync, whole_folder, write_json
 from ..contract.borrowing import is_ordinary
 from ..contract.settings import badness, is_validation_loss, monitored_name
 from .directory import step_folders
@@ -87,12 +87,29 @@ class Checkpoints:
         return list(step_folders(self.folder))
 
     def save(
-        self, step: int, files: Mapping[str, Any], metrics: Mapping[str, float], pinned: bool = False, probe: Any = None
+        self,
+        step: int,
+        files: Mapping[str, Any],
+        metrics: Mapping[str, float],
+        pinned: bool = False,
+        probe: Any = None,
+        parts: Sequence[Path] = (),
     ) -> None:
-        """If the step has a checkpoint already, the new one inherits its metrics and its pin."""
+        """If the step has a checkpoint already, the new one inherits its metrics and its pin.
+
+        `parts` are files that the ranks have written. They move in last, so a failed attempt can be repeated.
+        """
+
+        def place(aside: Path, folder: Path) -> None:
+            for part in parts:
+                part.rename(aside / part.name)
+            sync(aside)
+            replace_folder(aside, folder)
+            remove_folder(parts[0].parent)
+
         metrics, pinned = self._notes(step)["metrics"] | dict(metrics), pinned or self.is_pinned(step)
         self.save_base({name: state for name, state in files.items() if name.startswith("base-")})
-        with whole_folder(self.path(step)) as aside:
+        with whole_folder(self.path(step), place=place if parts else replace_folder) as aside:
             for name, state in files.items():
                 if not name.startswith("base-"):
                     save_state(state, aside / f"{name}.safetensors")
@@ -100,7 +117,7 @@ class Checkpoints:
             write_json(aside / "state.json", notes, durable=False)
             if probe is not None:
                 write_json(aside / "probe.json", probe, durable=False)
-            sums = {file.name: _checksum(file) for file in sorted(aside.iterdir())}
+            sums = {file.name: _checksum(file) for file in sorted([*aside.iterdir(), *parts])}
             write_json(aside / "checksums.json", sums, durable=False)
 
     def save_base(self, files: Mapping[str, Any]) -> None:
@@ -124,7 +141,8 @@ class Checkpoints:
         file = self.path(step) / "checksums.json"
         try:
             sums = dict(read_json(file))
-            for name in [only] if only else {"state.json", *sums}:
+            parts = [name for name in sums if only and name.startswith(f"{Path(only).stem}.rank-")]
+            for name in [only, *parts] if only else {"state.json", *sums}:
                 if _checksum(file := file.with_name(name)) != sums.get(name):
                     return f"{file} is damaged: it does not match its checksum"
         except (FileNotFoundError, ValueError, TypeError):
@@ -134,6 +152,20 @@ class Checkpoints:
                 return f"{file}, which holds the weights that never trained, is damaged or missing"
         return None
 
+    def newest_intact(self) -> tuple[int, dict[int, str]]:
+        """Its step, which is 0 if there is no checkpoint, and what is wrong with each later one."""
+        damaged: dict[int, str] = {}
+        for step in reversed(self.steps()):
+            if (damage := self.damage(step)) is None:
+                return step, damaged
+            damaged[step] = damage
+        if damaged:
+            raise ValueError(
+                f"No checkpoint of {self.folder.parent} is sound: {'; '.join(damaged.values())}. Nothing was touched. "
+                "Restore one from a copy, or start again with overwrite=True."
+            )
+        return 0, damaged
+
     def require_intact(self, step: int, only: str | None = None) -> None:
         if damage := self.damage(step, only):
             raise DamagedCheckpoint(f"{damage}. Restore it from a copy, or use another of the steps {self.steps()}.")
@@ -141,10 +173,12 @@ class Checkpoints:
     def has(self, step: int, name: str) -> bool:
         return (self.path(step) / f"{name}.safetensors").exists()
 
-    def load(self, step: int, name: str, verify: bool = True, mapped: bool = False) -> dict[str, Any]:
+    def load(
+        self, step: int, name: str, verify: bool = True, mapped: bool = False, joined: bool = True
+    ) -> dict[str, Any]:
         if verify and self.has(step, name):
             self.require_intact(step, f"{name}.safetensors")
-        return load_state(self.path(step) / f"{name}.safetensors", mapped)
+        return load_state(self.path(step) / f"{name}.safetensors", mapped, joined=joined)
 
     def load_optional(self, step: int, name: str, verify: bool = True) -> dict[str, Any]:
         """A file that only some checkpoints have, such as the callbacks' state. It is empty for the others."""

@@ -18,6 +18,7 @@ from torch import nn
 from ... import __version__
 from ...builtin import find_builtin
 from ..base.config import listing
+from ..base.devices import Device, choose_devices
 from ..base.files import read_json, require_empty, sync, write_json
 from ..contract.modules import as_recipe, model_of
 from ..contract.recipe import Recipe
@@ -115,9 +116,12 @@ def write_export(
     write_json(folder / "config.json", {"format": FORMAT, "trainlab": __version__, **about})
 
 
-def load(path: str | os.PathLike[str], *, into: nn.Module | None = None) -> Any:
-    """The recipe that `run.export` wrote, in evaluation mode. A recipe of your own needs `into=MyRecipe()`."""
-    folder = Path(path).expanduser().absolute()
+def load(path: str | os.PathLike[str], *, into: nn.Module | None = None, device: Device | None = None) -> Any:
+    """The recipe that `run.export` wrote, in evaluation mode. A recipe of your own needs `into=MyRecipe()`.
+
+    Without `device`, a recipe that you pass stays where it is, and one that is built here is on the CPU.
+    """
+    folder, place = Path(path).expanduser().absolute(), None if device is None else choose_devices(device)[0]
     if (folder / "run.json").is_file():
         raise ValueError(f"{folder} is a run, which has several sets of weights. Use tl.Run(path).load().")
     for name in ("config.json", WEIGHTS):
@@ -130,4 +134,5 @@ def load(path: str | os.PathLike[str], *, into: nn.Module | None = None) -> Any:
         )
     if about["format"] > FORMAT:
         raise ValueError(f"{folder} is in format {about['format']}, newer than {FORMAT}. Upgrade trainlab.")
-    return with_weights(load_state(folder / WEIGHTS), about["recipe"], folder, into, about.get("left_out"))
+    model = with_weights(load_state(folder / WEIGHTS), about["recipe"], folder, into, about.get("left_out"))
+    return model if place is None else model.to(place)

@@ -12,7 +12,7 @@ import platform
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, Literal
 
 import numpy as np
@@ -84,14 +84,22 @@ class Probe:
     changed: dict[str, str | None] = field(default_factory=dict)  # the values that training has changed
 
 
+@cache
+def _kind_of(device: torch.device) -> str:
+    """Two models of GPU may draw different noise from one seed, so we tell them apart by what they draw."""
+    if device.type == "cpu":
+        return "cpu"
+    noise = torch.rand(2**23, device=device, dtype=torch.float32, generator=torch.Generator(device).manual_seed(0))
+    return f"{device.type} {hashlib.sha256(noise[-64:].cpu().numpy().tobytes()).hexdigest()[:8]}"
+
+
 def _conditions(device: torch.device) -> dict[str, Any]:
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     arithmetic = repr([platform.node(), torch.__version__, torch.get_num_threads()])
-    return {"device": name, "arithmetic": hashlib.sha256(arithmetic.encode()).hexdigest()[:8]}
+    return {"device": _kind_of(device), "arithmetic": hashlib.sha256(arithmetic.encode()).hexdigest()[:8]}
 
 
 def _noise_state(device: torch.device) -> Tensor:
-    return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
+    return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device.type).get_rng_state(device)
 
 
 def _collectives() -> int:

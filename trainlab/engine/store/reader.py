@@ -18,6 +18,7 @@ from torch import nn
 
 from ...builtin import find_builtin
 from ..base.config import printable
+from ..base.devices import Device, choose_devices
 from ..base.presets import Preset
 from ..contract.previews import SavedPreview, read_previews
 from .checkpoints import Checkpoints, DamagedCheckpoint
@@ -57,9 +58,9 @@ class RunRecords:
 
     @property
     def status(self) -> str:
-        """One of "running", "finished", "stopped" and "failed". A killed run reads as failed."""
+        """One of "queued", "running", "finished", "stopped" and "failed". A killed run reads as failed."""
         if self.directory.is_live():
-            return "running"
+            return "queued" if self.directory.queued_job() else "running"
         recorded = self.directory.record()["status"]
         return "failed" if recorded == "running" and not self.directory.is_live() else recorded
 
@@ -233,10 +234,16 @@ class RunReader(RunRecords):
         ema: float | None = None,
         ema_length: float | None = None,
         into: nn.Module | None = None,
+        device: Device | None = None,
     ) -> Any:
-        """The recipe with the chosen weights, in evaluation mode. A recipe of your own needs `into=MyRecipe()`."""
+        """The recipe with the chosen weights, in evaluation mode. A recipe of your own needs `into=MyRecipe()`.
+
+        Without `device`, a recipe that you pass stays where it is, and one that is built here is on the CPU.
+        """
+        place = None if device is None else choose_devices(device)[0]
         state = self._tied_weights(which, ema, ema_length)
-        return with_weights(state, self.directory.record()["recipe"], self.path, into)
+        model = with_weights(state, self.directory.record()["recipe"], self.path, into)
+        return model if place is None else model.to(place)
 
     def export(
         self,

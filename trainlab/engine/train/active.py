@@ -13,6 +13,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, cast
 
 from torch import nn
@@ -32,7 +33,7 @@ from ..store.identity import Footprint
 from ..store.probe import Probe, compare_losses, describe_losses, digest_data, take_probe
 from ..store.requests import Inbox
 from ..store.weights import is_finite, own_state, require_saveable
-from ..store.writer import NoWriter, RunWriter
+from ..store.writer import NoWriter, RunWriter, require_finite, take_out_rows, write_parts
 from .events import Events
 from .job import Job
 from .observers import Histograms, Observers, Profiler, ProgressReport, Warnings
@@ -94,16 +95,18 @@ def _recall(job: Job) -> tuple[dict[str, Any], float, Due]:
     return job.directory.record(), min(store.scores(job.settings.monitor).values(), default=math.inf), done
 
 # %% ../../../nbs/engine/train/10_active.ipynb #a90c86f0
-def compare_with_caller(job: Job, group: Group, warn: Callable[[str], None]) -> None:
+def compare_with_caller(job: Job, group: Group, probe: Callable[[Probe], Probe], warn: Callable[[str], None]) -> None:
     """Every rank must call this, since the loss may wait for the others."""
     if (theirs := job.callers_probe) is None or theirs.trouble:
         return
-    ours = job.probe(theirs, group.device)
+    ours = probe(theirs)
     same_batch = ours.batch is None or theirs.batch is None or same_data(theirs.batch, ours.batch)
     verdict = "same" if ours.trouble or (same_batch and group.rank) else compare_losses(theirs, ours)
+    if verdict == "close" and ours.conditions["device"] != theirs.conditions["device"]:
+        verdict = "same"  # as far as a login node and a GPU can be compared
     if group.gather(same_batch and verdict == "same")[0]:
         return
-    again = job.probe(theirs, group.device)
+    again = probe(theirs)
     advice = (
         "Workers import modules afresh, so they miss what a cell has assigned to a module, and they see edits that "
         "the caller has not reloaded. Put such values into the recipe or the data, or restart the kernel."
@@ -141,18 +144,22 @@ class Prober:
         warn_of_generators(self._footprint, self._warn)
         return self._footprint.record(self._job.directory)
 
-    def take(self, trainer: Trainer, step: int) -> Probe:
+    def answer(self, trainer: Trainer, question: Probe) -> Probe:
         """Every rank must call this."""
-        job, question = self._job, replace(self._question, step=step, data=self.data, changed={})
+        job, helpers = self._job, trainer.moved_helpers().values()
         with trainer.borrowed() as recipe:
-            data = first_examples(job.train)
-            ask = partial(take_probe, recipe=recipe, losses=trainer.losses, data=data, settings=job.settings)
-            ask = partial(
-                ask, device=self._group.device, also=trainer.moved_helpers().values(), unwritten=self._unwritten
-            )
-            probe = ask(question)
-            if probe.trouble and "raised" in probe.trouble and job.settings.micro_batch > len(question.examples):
-                probe = ask(replace(question, examples=job.question(0, job.settings.micro_batch).examples))
+            data, device = first_examples(job.train), self._group.device
+            probe = take_probe(question, recipe, trainer.losses, data, job.settings, device, helpers, self._unwritten)
+        if trainer.is_sharded:  # without gradients, PyTorch picks other kernels
+            probe.conditions["arithmetic"] += " sharded"
+        return probe
+
+    def take(self, trainer: Trainer, step: int) -> Probe:
+        """The probe of a checkpoint. Every rank must call this."""
+        job, question = self._job, replace(self._question, step=step, data=self.data, changed={})
+        probe = self.answer(trainer, question)
+        if probe.trouble and "raised" in probe.trouble and job.settings.micro_batch > len(question.examples):
+            return self.answer(trainer, replace(question, examples=job.question(0, job.settings.micro_batch).examples))
         return probe
 
 # %% ../../../nbs/engine/train/10_active.ipynb #9ec4f325
@@ -172,10 +179,12 @@ class ActiveRun:
         self._watch(on_progress, cleanup)
         record, self._best, self._done = group.gather(_recall(job) if group.rank == 0 else None)[0]
         self.rates = Rates(job.settings, record["steering"], job.settings.lr)
-        compare_with_caller(job, group, observers.warn)
-        if unrestored := job.load_weights():
+        if not job.is_sharded(group):
+            compare_with_caller(job, group, partial(job.probe, device=group.device), observers.warn)
+        if unrestored := job.load_weights(joined=not job.is_sharded(group)):
             self.writer.warn(f"These were not restored from the checkpoint: {'; '.join(unrestored[:10])}.")
-        self._trained, self._prober = _finite_and_trainable(job), Prober(job, group, observers.warn)
+        self._trained = group.gather(_finite_and_trainable(job) if group.rank == 0 else None)[0]
+        self._prober = Prober(job, group, observers.warn)
         self.writer.attempt(
             partial(job.directory.update_record, data_digests=self._prober.data)
         )  # for a call to attach
@@ -186,6 +195,8 @@ class ActiveRun:
         self._metrics = set[str]()  # the names that this call has logged
         self.trainer = job.trainer(group, observers, self._shrink)
         cleanup.callback(self._close_trainer)
+        if job.is_sharded(group) and not job.start:  # later on, the shards no longer hold the caller's weights
+            compare_with_caller(job, group, partial(self._prober.answer, self.trainer), observers.warn)
         self._batches = job.batches(job.start + 1, group, observers.warn)
         cleanup.callback(self._batches.close)
         if job.settings.compile:
@@ -209,7 +220,7 @@ class ActiveRun:
         self._skip_watch = SkipWatch(job, self.writer)
         self.observers.members += [self._profiler, self._report]
         self.observers.warnings = Warnings(self.writer.warn)
-        if group.rank == 0 and not (settings.shard and group.size > 1) and "+gradients" in "".join(settings.trackers):
+        if group.rank == 0 and not job.is_sharded(group) and "+gradients" in "".join(settings.trackers):
             self.observers.members.append(Histograms(self.writer, settings))
         cleanup.callback(self._report.write, "ending")
         cleanup.callback(self.writer.close)
@@ -292,8 +303,29 @@ class ActiveRun:
         must_save = due.save or self.events.wants_save or bool(asked.keys() & {"save", "save_every"})
         return due._replace(save=must_save, preview=due.preview or "preview" in asked)
 
+    def _write_parts(self, files: dict[str, Any], is_snapshot: bool = False, insist: bool = False) -> list[Path] | None:
+        """Take the sharded tensors out of `files`, and have each rank write its rows. None if there was no room."""
+        if not self.trainer.is_sharded:
+            return []
+        rows = {}
+        for name in files:
+            files[name], rows[name] = take_out_rows(files[name], self.group.size)
+        require_finite(rows.get("weights", {}), self._trained, self.step)
+        while True:
+            folder, insist = self.group.gather((self.writer.folder_for_parts(self.step, is_snapshot), insist))[0]
+            outcome = write_parts({name: own for name, own in rows.items() if own}, folder, self.group)
+            if not isinstance(outcome, OSError):
+                return outcome
+            self.writer.note_full(outcome)
+            if not insist:
+                return None
+            self.observers.begin("saving")
+            time.sleep(1)
+
     def snapshot(self) -> None:
-        self.writer.snapshot(self.step, self.trainer.snapshot())
+        files = self.trainer.snapshot()
+        if (parts := self._write_parts(files, is_snapshot=True, insist=self.is_over)) is not None:
+            self.writer.snapshot(self.step, files, parts)
 
     def save(self) -> None:
         self.observers.begin("saving")
@@ -307,9 +339,11 @@ class ActiveRun:
         probe = self._probe()
         files, requests = self.trainer.state() | self.events.files() | self._position(), self.inbox.take("save")
         self.writer.wait_for_last_save()  # which may be writing a part of the base
+        if (parts := self._write_parts(files, insist=self.is_over or bool(requests) or self.events.wants_save)) is None:
+            return self._set_save_alarm()
         files, new_base = self._stored_once(files) if self.group.rank == 0 else ({}, {})
         files |= new_base
-        self.writer.save(self.step, files, self.row, self._trained, requests, self.events.wants_save, probe)
+        self.writer.save(self.step, files, self.row, self._trained, requests, self.events.wants_save, probe, parts)
         self.events.wants_save = self.events.has_unsaved_state = False
         self._done = self._done._replace(save=True)
         if not self.job.callbacks and self.step < self.settings.steps and not self._has_monitor():
@@ -331,7 +365,8 @@ class ActiveRun:
         """Looking through the user's objects must never cost a checkpoint."""
         try:
             probe = self._prober.take(self.trainer, self.step)
-            self.writer.attempt(lambda: probe.changed.update(self._prober.note_changes()))
+            with self.trainer.as_built():
+                self.writer.attempt(lambda: probe.changed.update(self._prober.note_changes()))
         except Exception as error:
             self.observers.warn(f"A checkpoint has no probe, so a resume will notice fewer edits: {error!r:.200}")
             return None

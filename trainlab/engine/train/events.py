@@ -96,7 +96,7 @@ class Events:
         if not (listeners := self._listeners[event]):
             return
         self.has_unsaved_state = True
-        with at(self._settings.progress(step)), torch.no_grad():
+        with at(self._settings.progress(step)), torch.no_grad(), self._trainer.guarded():
             for number, callback in enumerate(listeners):
                 self.training._show(step=step, lr=self._rates.lr(step if event == "before_step" else step + 1))
                 seed_all(self._settings.seed, event, step, number)

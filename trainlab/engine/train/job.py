@@ -17,6 +17,7 @@ import torch
 from ..base.processes import Group
 from ..contract.borrowing import only_looking
 from ..contract.callbacks import Callback
+from ..contract.cluster import Slurm
 from ..contract.recipe import Recipe, begin_training
 from ..contract.settings import Settings
 from ..data.data_loaders import Sampled
@@ -33,6 +34,7 @@ from ..store.weights import helper_tensors, load_fitting
 from .observers import Observer
 from .optimizers import phases_of
 from .phases import why_lockstep
+from .runtime import matrix_products
 from .state import restore_requires_grad, resume_modes
 from .step import ShrinkingTrainer, Trainer
 
@@ -53,6 +55,15 @@ class Job:
     reshaped: Sequence[str] = ()  # the buffers that this run has been seen to change in shape
     replaces: bool = False  # whether a fork has already set aside the run that was in the folder
     callers_probe: Probe | None = None  # of the recipe as it was before it was sent to a worker
+    devices: Sequence[torch.device] = ()  # that the caller may use, with its own first
+    restarts: int = 0
+    cluster: Slurm | None = None
+
+    @property
+    def on_gpus(self) -> bool:
+        if self.cluster is not None:
+            return self.cluster.gpus_per_node > 0
+        return any(device.type != "cpu" for device in self.devices)
 
     def continue_run(self, start: int, record: dict[str, Any]) -> None:
         """Go on from checkpoint `start` of the run that has this `record`."""
@@ -89,15 +100,21 @@ class Job:
         kind: Callable[..., Feed] = StreamFeed if isinstance(data, Stream) else LoaderFeed
         if ("layout" in saved) != isinstance(data, Stream):  # the run goes on with another kind of data
             saved = {}
-        in_lockstep = why_lockstep(self.recipe, self.settings, group.size) is not None
+        in_lockstep = why_lockstep(self.recipe, self.settings, group.size, group.device.type != "cpu") is not None
         return kind(data, self.recipe, self.settings, group, warn, step=step, saved=saved, in_lockstep=in_lockstep)
 
-    def load_weights(self) -> list[str]:
-        """Give the recipe the weights and modes of the intact checkpoint `start`. Lists the weights that do not fit."""
+    def is_sharded(self, group: Group) -> bool:
+        return self.settings.shard and group.size > 1
+
+    def load_weights(self, joined: bool = True) -> list[str]:
+        """Give the recipe the weights and modes of the intact checkpoint `start`. Lists the weights that do not fit.
+
+        Unless `joined`, those that were saved in parts are left for a sharded trainer to read.
+        """
         if not self.start:
             return []
         store = Checkpoints(self.directory.checkpoints)
-        weights = store.load(self.start, "weights", verify=False, mapped=self.settings.shard)
+        weights = store.load(self.start, "weights", verify=False, mapped=self.settings.shard, joined=joined)
         unmatched = load_fitting(self.recipe, weights, self.reshaped)
         resume_modes(self.recipe, store.load_optional(self.start, "modes", verify=False))
         return unmatched + self.load_helpers(self.start)
@@ -130,20 +147,24 @@ class Job:
                 restore_requires_grad(self.recipe, Checkpoints(self.directory.checkpoints), self.start)
             return {name: phase.loss or self.recipe.loss for name, phase in phases.items()}
 
-        return take_probe(question, self.recipe, losses, first_examples(self.train), self.settings, device)
+        with matrix_products(question.precision, device):
+            return take_probe(question, self.recipe, losses, first_examples(self.train), self.settings, device)
 
     def trainer(
         self, group: Group, observer: Observer | None = None, shrink: Callable[[int], Batch] | None = None
     ) -> Trainer:
         """A trainer with the optimisers and averages of checkpoint `start`. Call `load_weights` first."""
         kind: Callable[..., Trainer] = Trainer
-        if self.settings.shard and group.size > 1:
-            from trainlab.engine.train.fsdp import ShardedTrainer as kind  # importing FSDP takes a while
+        store = Checkpoints(self.directory.checkpoints)
+        if self.is_sharded(group):
+            from trainlab.engine.train.fsdp import ShardedTrainer  # importing FSDP takes a while
+
+            saved = store.load(self.start, "weights", verify=False, mapped=True, joined=False) if self.start else {}
+            kind = partial(ShardedTrainer, saved=saved, was_sent=self.callers_probe is not None)
         elif self.settings.auto_micro_batch and shrink:
             kind = partial(ShrinkingTrainer, shrink=shrink)
         trainer = kind(self.recipe, self.settings, group, observer, self.callbacks)
         if self.start:
-            store = Checkpoints(self.directory.checkpoints)
             resume_modes(trainer.recipe, store.load_optional(self.start, "modes", verify=False))
             trainer.restore(store, self.start)
         return trainer

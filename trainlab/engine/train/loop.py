@@ -6,6 +6,7 @@
 __all__ = ['loop', 'train']
 
 # %% ../../../nbs/engine/train/11_loop.ipynb #a6be0632
+import re
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
@@ -41,6 +42,12 @@ def loop(run: ActiveRun) -> None:
     run.finish()
 
 # %% ../../../nbs/engine/train/11_loop.ipynb #f3e00cec
+_SHARDING_ADVICE = (
+    "With shard=True a block's weights are whole only while the loss calls that block, in a single backward pass. "
+    "Anywhere else in training they are DTensors, of which .full_tensor() gives the whole. See docs/scale.md."
+)
+
+
 def train(job: Job, group: Group, *observers: Observer, on_progress: Callable[[], None] = lambda: None) -> None:
     """Train `job` as one rank of `group`. `on_progress` is called whenever there is something new to show."""
     settings = job.settings
@@ -52,6 +59,8 @@ def train(job: Job, group: Group, *observers: Observer, on_progress: Callable[[]
         try:
             loop(ActiveRun(job, group, Observers(*observers), on_progress, cleanup))
         except Exception as error:
+            if job.is_sharded(group) and re.search("DTensor|placement|storage of size 0", str(error)):
+                error.add_note(_SHARDING_ADVICE)
             if not is_out_of_memory(error):
                 raise
             raise torch.OutOfMemoryError(

@@ -16,8 +16,9 @@ import torch
 from torch import Tensor
 from torch.profiler import profile, record_function
 
+from ..base.devices import peak_memory
 from ..base.files import append_text, write_json
-from ..base.processes import Group, peak_memory
+from ..base.processes import Group
 from ..contract.settings import Settings
 from ..store.directory import RunDirectory
 from ..store.writer import RunWriter
@@ -184,8 +185,8 @@ class Profiler(Observer):
     def begin(self, activity: str) -> None:
         if not self.times_parts:
             return
-        if self._group.device.type == "cuda":
-            torch.cuda.synchronize(self._group.device)
+        if self._group.device.type != "cpu":
+            torch.accelerator.synchronize(self._group.device)
         self._range.close()
         if self._part and not self._tracer:
             self._seconds[self._part] += time.perf_counter() - self._since

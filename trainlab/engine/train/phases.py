@@ -14,7 +14,7 @@ from operator import attrgetter
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
 from ..base.config import whole_number
@@ -27,6 +27,7 @@ from ..contract.settings import Settings
 from ..data.loading import Microbatch, count_labels, to_device
 from .observers import Observer
 from .optimizers import Converter, Optimizers
+from .runtime import is_synchronised, trained_batch_norms
 from .validation import WeightedMeans, joined
 
 # %% ../../../nbs/engine/train/04_phases.ipynb #7b3d1181
@@ -73,15 +74,14 @@ class Totals:
             self.losses += loss.value.detach().reshape(()) if isinstance(self.losses, Tensor) else loss.value.item()
             self.weight += weight
         if loss.notes is not None:
-            self.notes.append((offset, to_device(loss.notes, torch.device("cpu"))))
+            self.notes.append((offset, loss.notes))
         if self.means is not None:
             self.means.add_loss(loss, weight)
 
     @property
     def updated(self) -> bool:
-        """Whether the weights moved. A sync-free phase assumes so, unless notes have made it wait anyway."""
-        is_unknown = isinstance(self.finite, Tensor) and not self.any_notes
-        return self.weight > 0 and (is_unknown or bool(self.finite))
+        """Whether the weights moved. While only the device knows that, we assume so."""
+        return self.weight > 0 and (isinstance(self.finite, Tensor) or self.finite)
 
 # %% ../../../nbs/engine/train/04_phases.ipynb #bcac0e42
 _IS_SPARSE = attrgetter("is_sparse")
@@ -111,7 +111,7 @@ class ActivePhase:
         self.scaler = torch.amp.GradScaler(group.device.type, enabled=settings.precision == "fp16")
         self.scaler.scale(torch.zeros((), device=group.device))  # it starts on first use, and a rank may get no data
         self.sync_free = self.optimizers.is_fused_adam and group.device.type != "cpu"
-        self._lockstep = why_lockstep(recipe, settings, group.size) is not None
+        self._lockstep = why_lockstep(recipe, settings, group.size, group.device.type != "cpu") is not None
         is_torchs = all(type(optimizer).__module__.startswith("torch.optim") for optimizer in phase.optimizers)
         self._may_draw_noise = overrides(recipe, Recipe, "after_step") or not is_torchs  # in or after the update
         self.buffers, self.skips, self.totals = Buffers(recipe), Skips(), Totals(0, None, 0.0)
@@ -289,6 +289,8 @@ class ActivePhase:
         if totals.weight:
             self.scaler.update()
         self.totals, self.skips.unread[totals.step] = totals, totals.finite
+        if totals.any_notes:  # those of a skipped update must not reach `after_step`, so we wait, once
+            totals.finite = bool(totals.finite)
 
 # %% ../../../nbs/engine/train/04_phases.ipynb #c6552ad3
 def phase_metrics(phase: ActivePhase) -> dict[str, float]:
@@ -320,7 +322,7 @@ def restore_phase(phase: ActivePhase, saved: Mapping[str, Any], step: int, conve
     phase.skips = Skips(*saved["skipped"])
 
 
-def why_lockstep(recipe: Recipe, settings: Settings, processes: int) -> str | None:
+def why_lockstep(recipe: Recipe, settings: Settings, processes: int, on_gpus: bool) -> str | None:
     """Why the ranks must wait for each other in every microbatch, or None if they need not."""
     if processes == 1:
         return None
@@ -328,6 +330,7 @@ def why_lockstep(recipe: Recipe, settings: Settings, processes: int) -> str | No
         return "The loss gathers examples across processes"
     if settings.shard:
         return "The weights are sharded across processes"
-    if torch.cuda.device_count() and any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in recipe.modules()):
-        return "Batch normalisation is synchronised across processes"
+    layers = trained_batch_norms(recipe).values() if on_gpus else ()
+    if any(is_synchronised(layer, settings.sync_batch_norm) for layer in layers):
+        return "Batch normalisation is synchronised across processes (unless sync_batch_norm=False)"
     return None

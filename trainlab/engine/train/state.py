@@ -9,7 +9,7 @@ __all__ = ['Averages', 'check_state', 'checked_phases', 'resume_modes', 'restore
 # %% ../../../nbs/engine/train/05_state.ipynb #9bc7c875
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from itertools import product
 from typing import Any, ClassVar
@@ -29,7 +29,7 @@ from ..store.weights import digests, helper_tensors, own_state, require_saveable
 from .observers import Observer
 from .optimizers import check_schedulers, phases_of, schedulers_in
 from .phases import ActivePhase, phase_state, restore_phase
-from .runtime import MasterWeights
+from .runtime import MasterWeights, SyncedBatchNorms, trained_batch_norms, warn_of_emulation
 from .validation import as_columns, score
 
 # %% ../../../nbs/engine/train/05_state.ipynb #efca04a7
@@ -179,9 +179,11 @@ class TrainingState:
     ) -> None:
         self.settings, self.group, self.observer = settings, group, observer or Observer()
         check_state(recipe, settings, self.observer.warn)
-        if group.size > 1 and group.device.type == "cuda":
-            nn.SyncBatchNorm.convert_sync_batchnorm(recipe)
+        warn_of_emulation(settings.precision, group.device, self.observer.warn)
         self.recipe = self._place(recipe)
+        converts = settings.sync_batch_norm and group.size > 1 and group.device.type != "cpu"
+        self.batch_norms = SyncedBatchNorms(trained_batch_norms(self.recipe) if converts else {}, self.observer.warn)
+        self.batch_norms.switch(on=True)
         self._parameters, own = dict(self.recipe.named_parameters()), own_state(self.recipe)
         self._own = {name: parameter for name, parameter in self._parameters.items() if name in own}
         self.masters = MasterWeights(self._own.values())
@@ -242,6 +244,7 @@ class TrainingState:
 
     def close(self) -> None:
         """Leave the weights to keep in the recipe, and freeze what was frozen, or the next call would see an edit."""
+        self.batch_norms.switch(on=False)
         with self.masters.in_place():
             self._set_optimizers("eval")
         for phase in self.phases:
@@ -264,7 +267,16 @@ class TrainingState:
         finally:
             with self.masters.in_place(), torch.no_grad():
                 self._set_optimizers("train")
-                torch._foreach_copy_(parameters, before)
+                for parameter, value in zip(parameters, before, strict=True):
+                    parameter.copy_(value)
+
+    def guarded(self) -> AbstractContextManager[Any]:
+        """The context of the user's code between steps. Only sharding needs one."""
+        return nullcontext()
+
+    def as_built(self) -> AbstractContextManager[None]:
+        """For a while, the recipe's modules are of the classes that the user gave them."""
+        return self.batch_norms.paused()
 
     @contextmanager
     def borrowed(self) -> Iterator[Recipe]:
@@ -272,6 +284,7 @@ class TrainingState:
         with (
             torch.compiler.set_stance("force_eager") if self.settings.compile else nullcontext(),
             self._weights_to_keep(),
+            self.as_built(),
         ):
             yield self.recipe
 
@@ -355,7 +368,7 @@ class TrainingState:
         ours = [one for phase in self.phases for one in phase.optimizers.stateful]
         ours += [part for one in ours for part in (*vars(one).values(), *getattr(one, "_schedulers", ()))]
         states = {}
-        for name, thing in held_objects(self.recipe).items() if not self.is_sharded else ():
+        for name, thing in held_objects(self.recipe).items():
             try:
                 if not any(thing is one for one in ours):
                     require_saveable(state := thing.state_dict())
@@ -390,7 +403,7 @@ class TrainingState:
 
     def restore(self, store: Checkpoints, step: int) -> None:
         """Take all else from a checkpoint, whose weights and modes the recipe was built with."""
-        load = partial(store.load, step, verify=False, mapped=self.is_sharded)  # a rank reads only its own shard
+        load = partial(store.load, step, verify=False, mapped=self.is_sharded, joined=not self.is_sharded)
         optional = partial(store.load_optional, step, verify=False)
         self._modes_as_begun, self._moved_helpers = optional("modes").get("began", []), set(optional("helpers"))
         restore_requires_grad(self.recipe, store, step)

@@ -6,6 +6,7 @@
 __all__ = ['Trainer', 'call_after_step', 'ShrinkingTrainer']
 
 # %% ../../../nbs/engine/train/06_step.ipynb #e5fa1161
+import gc
 from collections.abc import Callable
 from itertools import chain, product
 from operator import itemgetter
@@ -13,10 +14,11 @@ from typing import Any
 
 import torch
 
+from ..base.devices import CPU, release_memory
 from ..contract.recipe import Recipe, at, overrides
 from ..data.loading import Batch, to_device
 from .phases import ActivePhase, Totals, phase_metrics
-from .runtime import is_out_of_memory, release_memory
+from .runtime import is_out_of_memory
 from .state import TrainingState
 from .validation import joined
 
@@ -37,7 +39,8 @@ class Trainer(TrainingState):
                     phase.update(totals, rate_factor)  # skipped if not finite
         if any(phase.totals.updated for phase in phases):
             self.averages.update(batch.step if self.settings.ema_warmup else None)
-            call_after_step(self.recipe, phases)
+            with self.guarded():
+                call_after_step(self.recipe, phases)
         self.averages.update_powers(batch.step)
 
     def accumulate(self, phase: ActivePhase, batch: Batch, report: bool) -> Totals:
@@ -64,7 +67,8 @@ def call_after_step(recipe: Recipe, phases: list[ActivePhase]) -> None:
     last, notes = phases[-1], []
     for phase in phases:
         if phase.totals.any_notes and phase.totals.updated:
-            notes += sorted(chain(*phase.group.gather(phase.totals.notes)), key=itemgetter(0))
+            own = phase.totals.notes if phase.group.size == 1 else to_device(phase.totals.notes, CPU)
+            notes += sorted(chain(*phase.group.gather(own)), key=itemgetter(0))
     with torch.no_grad(), at(last.settings.progress(last.totals.step)):
         recipe.after_step([to_device(note, last.group.device) for _, note in notes])
     if last.sync_free:
@@ -95,6 +99,7 @@ class ShrinkingTrainer(Trainer):
     def _start_again(self, phase: ActivePhase, batch: Batch) -> None:
         phase.clear_gradients()
         self.masters.drop_gradients()
+        gc.collect()
         release_memory()
         batch.microbatches = self._shrink(batch.step).microbatches
         with torch.no_grad():

@@ -6,6 +6,7 @@
 __all__ = ['WeightedMeans', 'joined', 'parts_of_loader', 'as_columns', 'score', 'draw_previews']
 
 # %% ../../../nbs/engine/train/02_validation.ipynb #e8319749
+import gc
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
@@ -15,6 +16,7 @@ from typing import Any
 
 import torch
 
+from ..base.devices import release_memory
 from ..base.processes import Group
 from ..base.seeds import seed_all
 from ..contract.borrowing import autocast
@@ -27,7 +29,7 @@ from ..data.sources import Source, first_examples
 from ..data.stream_feeds import StreamFeed
 from ..data.streams import Stream
 from .observers import Observer
-from .runtime import is_out_of_memory, release_memory
+from .runtime import is_out_of_memory
 
 # %% ../../../nbs/engine/train/02_validation.ipynb #0284f2d0
 class WeightedMeans:
@@ -169,6 +171,7 @@ def score(
 
     def score_part(part: Part, batch: Any) -> None:
         if not try_to_score(part, batch):
+            gc.collect()
             release_memory()
             half = len(part.indices) // 2
             for start, indices in ((0, part.indices[:half]), (half, part.indices[half:])):

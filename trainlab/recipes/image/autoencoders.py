@@ -6,6 +6,7 @@
 __all__ = ['FITTED', 'PatchPca', 'KlAutoencoder']
 
 # %% ../../../nbs/recipes/image/03_autoencoders.ipynb #e6eafcec
+from contextlib import AbstractContextManager, nullcontext
 from typing import Self
 
 import torch
@@ -45,15 +46,22 @@ class PatchPca(nn.Module):
 
 # %% ../../../nbs/recipes/image/03_autoencoders.ipynb #15fa6998
 class KlAutoencoder(nn.Module):
-    def __init__(self, name: str, scale: float | None) -> None:
+    def __init__(self, name: str, scale: float | None, shift: float | None = None) -> None:
         super().__init__()
         with borrowed_generators():
             self.vae = from_pretrained("AutoencoderKL", name, "autoencoder", "diffusers").requires_grad_(False).eval()
         self.scale = scale or self.vae.config.scaling_factor
+        self.own_shift = self.vae.config.shift_factor or 0.0
+        self.shift = self.own_shift if shift is None else shift
+
+    def _precision(self, device: torch.device) -> AbstractContextManager[object]:
+        return torch.autocast(device.type, enabled=False) if self.vae.config.force_upcast else nullcontext()
 
     def encode(self, pictures: Tensor) -> Tensor:
-        posterior = self.vae.encode(2 * pictures - 1).latent_dist
-        return torch.stack([posterior.mean, posterior.std], dim=1) * self.scale
+        with self._precision(pictures.device):
+            posterior = self.vae.encode(2 * pictures.to(self.vae.dtype) - 1).latent_dist
+        return torch.stack([posterior.mean - self.shift, posterior.std], dim=1) * self.scale
 
     def decode(self, latents: Tensor) -> Tensor:
-        return (self.vae.decode(latents / self.scale).sample + 1) / 2
+        with self._precision(latents.device):
+            return (self.vae.decode(latents.to(self.vae.dtype) / self.scale + self.shift).sample + 1) / 2

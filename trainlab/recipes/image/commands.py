@@ -33,6 +33,7 @@ from ...blocks.pictures import SUFFIXES, as_bytes, read_picture
 from ...blocks.prepared import write_prepared
 from ...blocks.vision import first_available
 from ...engine.base.config import say, whole_number
+from ...engine.base.files import read_json
 from ...engine.base.presets import Preset
 from ...engine.base.processes import Group
 from ...engine.contract.previews import Image, to_pixels
@@ -41,8 +42,8 @@ from ...engine.data.tar_shards import ShardWriter
 from ...engine.launch.batches import map_batches
 from ...engine.session.experiment import Experiment
 from ...engine.session.run import Run
-from .autoencoders import FITTED
-from .config import Config, presets
+from .autoencoders import FITTED, KlAutoencoder
+from .config import Config, preset_for, presets, without_shift
 from .data import Decoded, Interleaved, examples_of, fit_autoencoder
 from .frozen import Frozen, inner_size, saved_autoencoder
 from .metrics import read_reference
@@ -67,7 +68,7 @@ def check(data: Location | None = None, preset: str | Preset = "demo", **changes
     data: tar shards by folder or brace pattern, or input/ beside output/; several with commas between
     preset: demo or paper
     """
-    config = presets.apply(preset, changes)[0]
+    config = preset_for(preset, changes)[0]
     listing, counts, brightness = list_pairs(data, config.synthetic_pairs), Counter[bool](), torch.zeros(2, 3)
     for decoded in (Decoded(part, config) for splits in listing.sources.values() for part in splits.values()):
         for item in decoded.readable("Reading"):
@@ -121,7 +122,7 @@ def prepare(
     data: a folder with input/ beside output/ at any depth, or shards
     preset: whose frozen parts to use
     """
-    config = presets.apply(preset, changes)[0]
+    config = preset_for(preset, changes)[0]
     listing = list_pairs(data, config.synthetic_pairs)
     tolerate(listing.problems, _count(listing), listing.name, "image", config.max_skipped, quietly=True)
     write_prepared(absolute(out), "image", lambda folder: _pack(listing, folder))
@@ -132,6 +133,26 @@ def prepare(
     return {"examples": _count(packed), "skipped": listing.problems, "stats": stats, "out": packed.name}
 
 # %% ../../../nbs/recipes/image/13_commands.ipynb #19f0eecc
+def _with_shift(config: Config, autoencoder: Any, init_from: Location | None) -> Config:
+    """If `latent_shift` was left open, settle it in both. It is recorded only for an autoencoder that has a shift."""
+    if config.latent_shift is not None:
+        return config
+    if not isinstance(autoencoder, KlAutoencoder):
+        return without_shift(config)
+    if (earlier := _config_at(init_from)) and earlier.get("autoencoder") == config.autoencoder:
+        autoencoder.shift = earlier.get("latent_shift") or 0.0  # as the weights that we start from know it
+    if autoencoder.shift or autoencoder.own_shift:
+        return with_given(config, latent_shift=autoencoder.shift)
+    return without_shift(config)
+
+
+def _config_at(path: Location | None) -> dict[str, Any]:
+    """The config of a run or an export. A file of weights has none."""
+    files = [] if path is None else [absolute(path) / name for name in ("run.json", "config.json")]
+    record: dict[str, Any] = next((read_json(file) for file in files if file.is_file()), {})
+    return record.get("recipe", {}).get("config") or {}
+
+
 def _training_mix(listing: Listing, sources: dict[str, Any], config: Config) -> Mix:
     if config.weights and len(config.weights) != len(sources):
         raise ValueError(f"weights={config.weights} must give one number to each source: {', '.join(sources)}.")
@@ -152,9 +173,10 @@ def experiment(
     data: tar shards by folder or brace pattern, or input/ beside output/; by default, two synthetic tasks
     preset: demo or paper
     """
-    config, settings = presets.apply(preset, changes)
+    config, settings = preset_for(preset, changes)
     listing = list_pairs(data, config.synthetic_pairs)
     frozen = _frozen_for(listing, config, init_from)
+    config = _with_shift(config, frozen.autoencoder, init_from)
     training, held_out = (examples_of(listing, split, config, frozen) for split in ("train", "val"))
     problems = listing.problems + [
         problem for part in (*training.values(), *held_out.values()) for problem in part.problems

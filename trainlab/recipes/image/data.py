@@ -21,10 +21,10 @@ from tqdm import tqdm
 from ...blocks.arrays import Ragged, RaggedWriter
 from ...blocks.commands import Problem, describe_problems, evenly
 from ...blocks.prepared import cached, read_prepared, stamp
+from ...engine.base.devices import default_device
 from ...engine.base.files import glimpse
-from ...engine.base.processes import default_device
 from ...engine.data.loading import to_device
-from .autoencoders import PatchPca
+from .autoencoders import KlAutoencoder, PatchPca
 from .config import Reading
 from .frozen import Frozen, pixels_of
 from .pairs import Damaged, Listing, Part, read_pair
@@ -108,7 +108,7 @@ class Encoded:
 
     def __init__(self, decoded: Decoded, frozen: Frozen, files: str) -> None:
         reading, self.fingerprint = decoded.reading, decoded.fingerprint
-        weights = [value.double().sum().item() for value in frozen.state_dict().values()]
+        weights = [value.cpu().double().sum().item() for value in frozen.state_dict().values()]
         options = [
             reading.image_size,
             reading.framing,
@@ -116,6 +116,8 @@ class Encoded:
             reading.embedder_layer,
             reading.latent_scale,
         ]
+        if isinstance(kl := frozen.autoencoder, KlAutoencoder) and (kl.shift or reading.latent_scale is None):
+            options += [kl.scale, kl.shift]  # which may come from its config, and are not among its weights
         key = [files, self.fingerprint, options, weights]
         folder = cached("image", key, lambda folder: _encode(decoded, frozen, folder))
         record = read_prepared(folder, "image")

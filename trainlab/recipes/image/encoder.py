@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ...blocks.layers import maybe_checkpoint
+from ...blocks.resampling import AdaptiveAvgPool2d
 from ...engine.base.extras import need
 
 # %% ../../../nbs/recipes/image/00_encoder.ipynb #c976704b
@@ -74,7 +75,7 @@ class Tower(nn.Module):
                 (newer or self.body.gradient_checkpointing_enable)()
         else:
             steps = [(nn.Conv2d(a, b, 3, 2, 1), nn.GELU()) for a, b in pairwise((3, width // 4, width // 2, width))]
-            self.body = nn.Sequential(*sum(steps, ()), nn.AdaptiveAvgPool2d(2), nn.Flatten())
+            self.body = nn.Sequential(*sum(steps, ()), AdaptiveAvgPool2d(2), nn.Flatten())
         inner = latent if self.vit else width
         pooled = width if self.vit else 4 * width
         self.head = nn.Sequential(nn.Linear(pooled, inner), nn.GELU(), nn.LayerNorm(inner), nn.Linear(inner, latent))

@@ -46,7 +46,7 @@ class Frozen(nn.Module):
     def __init__(self, reading: Reading, fitted: PatchPca | None = None) -> None:
         super().__init__()
         self.embedder = vision_model(reading.embedder, reading.embedder_layer, "embedder")
-        self.autoencoder: Any = fitted or KlAutoencoder(reading.autoencoder, reading.latent_scale)
+        self.autoencoder: Any = fitted or KlAutoencoder(reading.autoencoder, reading.latent_scale, reading.latent_shift)
         self.requires_grad_(False).eval()
 
     @torch.no_grad()

@@ -14,16 +14,16 @@ from typing import Any, Self
 
 import PIL.Image
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...blocks.flow import Velocity, flow_path, guided, solve
 from ...blocks.layers import too_big_for_previews
+from ...blocks.resampling import resize
 from ...engine.base.extras import need
 from ...engine.contract.previews import Image, Preview
 from ...engine.contract.recipe import Loss, Recipe, batch_noise, note_as_stock
 from ...engine.data.loading import to_device
-from .config import Config
+from .config import Config, config_from
 from .encoder import Encoder, Tower
 from .frozen import Frozen, pixels_of, saved_autoencoder
 from .metrics import frechet, gaussian
@@ -79,7 +79,7 @@ class FlowInOne(Recipe):
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], assets: Path) -> Self:
-        made = Config(**config)
+        made = config_from(config)
         return cls(made, Frozen(made, saved_autoencoder(made, assets)))
 
     def optimizers(self, lr: float) -> torch.optim.Optimizer:
@@ -157,8 +157,7 @@ class FlowInOne(Recipe):
     @torch.no_grad()
     def describe(self, pictures: Tensor) -> Tensor:
         """The embedder's mean feature of each picture, for the Fréchet distance."""
-        resized = F.interpolate(pictures, self.config.embedder_size, mode="bilinear", antialias=True)
-        return self.frozen.embedder(resized).float().mean(dim=1)
+        return self.frozen.embedder(resize(pictures, self.config.embedder_size)).float().mean(dim=1)
 
     def collect(self, batch: Batch) -> Tensor | None:
         if not self.config.valid_frechet:

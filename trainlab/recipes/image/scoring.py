@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...blocks.commands import seeded
+from ...blocks.resampling import resize
 from ...blocks.vision import vision_model
 from ...engine.base.processes import Group
 from ...engine.data.loading import to_device
@@ -51,9 +52,7 @@ def _feature_model(recipe: FlowInOne, name: str | None) -> tuple[Callable[[Tenso
     if name.lower() == "inception":
         return inception(), "Inception v3 pool-3"
     model = vision_model(name, None, "judge").to(recipe.feature_mean.device)
-    return lambda pictures: model(F.interpolate(pictures, 224, mode="bilinear", antialias=True)).mean(
-        dim=1
-    ), f"{name}, 224 px"
+    return lambda pictures: model(resize(pictures, 224)).mean(dim=1), f"{name}, 224 px"
 
 
 @torch.no_grad()

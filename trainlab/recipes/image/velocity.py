@@ -9,6 +9,7 @@ __all__ = ['Timed', 'Norm', 'Mlp', 'Attention', 'TransformerBlock', 'ConvBlock',
 # %% ../../../nbs/recipes/image/01_velocity.ipynb #70050998
 import math
 from contextlib import ExitStack
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -110,19 +111,29 @@ class Stage(nn.Module):
         self.joins = nn.ModuleList(nn.Linear(2 * width, width) for _ in range(len(blocks) // 2))
         self.norm, self.out = Norm(width, centred=True), nn.Conv2d(width, patches.conv.in_channels, 3, padding=1)
 
+    def _joined_block(self, n: int, x: Tensor, mirror: Tensor, *context: Tensor) -> Tensor:
+        join = self.joins[n - len(self.joins) - 1]
+        return self.blocks[n](join(torch.cat([x, mirror], dim=2)), *context)
+
     def states(self, x: Tensor, *context: Tensor) -> list[Tensor]:
         """The input, and each block's output."""
         states, half = [x], len(self.joins)
         for n, block in enumerate(self.blocks):
             if n > half:
-                x = self.joins[n - half - 1](torch.cat([x, states[2 * half + 1 - n]], dim=2))
-            states.append(x := maybe_checkpoint(self.checkpointing, block, x, *context))
+                mirror = states[2 * half + 1 - n]
+                x = maybe_checkpoint(self.checkpointing, partial(self._joined_block, n), x, mirror, *context)
+            else:
+                x = maybe_checkpoint(self.checkpointing, block, x, *context)
+            states.append(x)
         return states
 
     def head(self, x: Tensor, t: Tensor) -> Tensor:
         return self.out(_as_grid(self.norm(x, t))).float()
 
 # %% ../../../nbs/recipes/image/01_velocity.ipynb #ef324bcd
+_ROWS_PER_JOIN = 8
+
+
 class Velocities(NamedTuple):
     fine: Tensor
     coarse: Tensor
@@ -161,15 +172,24 @@ class VelocityNetwork(nn.Module):
             if isinstance(layer, TransformerBlock):
                 layer.cross.kv.weight[: len(layer.cross.q.weight)] = layer.cross.q.weight.mul_(2)
 
+    def _join(self, t: Tensor, *states: Tensor) -> Tensor:
+        """The coarse states of some rows, as features on the fine grid."""
+        x = torch.cat([state[:, 1:] for state in states], dim=2)
+        return F.pixel_shuffle(_as_grid(self.join(self.join_norm(x, t))), 2).flatten(2).mT
+
+    def _join_in_groups(self, t: Tensor, *states: Tensor) -> Tensor:
+        groups = zip(*(x.split(_ROWS_PER_JOIN) for x in (t, *states)), strict=True)
+        return torch.cat([maybe_checkpoint(True, self._join, *group) for group in groups])
+
     def forward(self, z: Tensor, t: Tensor, source: Tensor, uses_source: Tensor, null: Tensor) -> Velocities:
         x, source = self.coarse.patches(z), self.source(source)
         lead = self.indicator[null.long(), None, None].expand(-1, 1, x.shape[2])
         x = x + lead / 2 if self.loud_indicator else x
         x, source = (torch.cat([lead, sequence], dim=1) for sequence in (x, source))
-        states = [state[:, 1:] for state in self.coarse.states(x, t, source, uses_source)]
-        joined = F.pixel_shuffle(_as_grid(self.join(self.join_norm(torch.cat(states, dim=2), t))), 2).flatten(2).mT
+        states = self.coarse.states(x, t, source, uses_source)
+        joined = self._join_in_groups(t, *states) if self.coarse.checkpointing else self._join(t, *states)
         fine = self.fine.states(self.fine.patches(z) + self.joined_norm(joined, t), t)[-1]
-        return Velocities(self.fine.head(fine, t), self.coarse.head(states[-1], t))
+        return Velocities(self.fine.head(fine, t), self.coarse.head(states[-1][:, 1:], t))
 
     def gate_maps(self, *inputs: Tensor) -> Tensor:
         """(B, blocks, H / 2, W / 2): how open each block's gate is, for `forward`'s inputs."""

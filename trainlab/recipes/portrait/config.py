@@ -130,7 +130,7 @@ class Config(Architecture):
             raise ValueError("The warp stage has no loss. Give warp_weight or pixel_weight a value above 0.")
 
 # %% ../../../nbs/recipes/portrait/06_config.ipynb #e165fc47
-_PUBLISHED = dict(lr=2e-4, clip=0.3, batch_size=2, epochs=60, schedule="drop:45 epochs")
+_PUBLISHED = dict(lr=2e-4, clip=0.3, batch_size=2, epochs=60, schedule="drop:45 epochs", workers=4)
 _QUICK = dict(warmup=20, schedule="cosine", clip=1.0, batch_size=8)
 PRESETS: dict[str, Values] = {
     "demo": (
@@ -156,7 +156,7 @@ _BY_STAGE: dict[tuple[str, str], Values] = {
         dict(adversarial_weight=0),
         _PUBLISHED | dict(lr=2e-5, epochs=5, schedule="drop:2 epochs", micro_batch=1),
     ),
-    ("paper", "adapt"): (dict(adversarial_weight=0), dict(steps=200, batch_size=2, lr=2e-4, clip=0.3)),
+    ("paper", "adapt"): (dict(adversarial_weight=0), dict(steps=200, batch_size=2, lr=2e-4, clip=0.3, workers=4)),
 }
 presets = Presets("portrait", Config, PRESETS, _BY_STAGE)
 

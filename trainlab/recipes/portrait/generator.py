@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ...blocks.layers import zeroed
+from ...engine.data.loading import to_device
 from .config import Architecture
 from .landmarks import Topology, box_mask, gaze_maps
 from .layers import resized, warp
@@ -30,7 +31,7 @@ class Outputs(NamedTuple):
 
 
 def _chosen(landmarks: Tensor, points: np.ndarray) -> Tensor:
-    return landmarks[:, torch.tensor(points).to(landmarks.device, non_blocking=landmarks.is_cuda)]
+    return landmarks[:, to_device(torch.tensor(points), landmarks.device)]
 
 
 class Generator(nn.Module):

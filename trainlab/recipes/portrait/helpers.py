@@ -14,8 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...blocks.pretrained import model_file
+from ...blocks.resampling import resize
 from ...blocks.vision import vision_model
 from ...engine.base.seeds import borrowed_generators
+from ...engine.data.loading import to_device
 from ...engine.store.weights import read_weights_file
 
 STORED = "stored"
@@ -33,7 +35,8 @@ class Vgg19(nn.Module):
                 channels = width
 
     def states(self, pictures: Tensor) -> list[Tensor]:
-        mean, deviation = pictures.new_tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[:, :, None, None]
+        statistics = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], dtype=pictures.dtype)
+        mean, deviation = to_device(statistics, pictures.device)[:, :, None, None]
         x = (pictures - mean) / deviation
         outputs = [x := layer(x) for layer in self.features]
         return [outputs[tap] for tap in self.taps]
@@ -56,7 +59,7 @@ def perceptual_network(name: str, layers: int | None, role: str = "perceptual") 
 
 # %% ../../../nbs/recipes/portrait/04_helpers.ipynb #21707c41
 def pooled(embedder: nn.Module, pictures: Tensor, size: int) -> Tensor:
-    return embedder(F.interpolate(pictures, size, mode="bilinear", antialias=True)).float().mean(dim=1)
+    return embedder(resize(pictures, size)).float().mean(dim=1)
 
 
 class Projection(nn.Module):

@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...blocks.resampling import grid_sample
+
 # %% ../../../nbs/recipes/portrait/01_layers.ipynb #afa5f192
 class Spectral(nn.Module):
     u: Tensor
@@ -86,4 +88,4 @@ def warp(x: Tensor, flow: Tensor) -> Tensor:
     grid = (
         torch.stack(torch.meshgrid(centres, centres, indexing="xy")) + resized(flow.float(), size) * 2 / flow.shape[2]
     )
-    return F.grid_sample(x.float(), grid.permute(0, 2, 3, 1), padding_mode="reflection", align_corners=False)
+    return grid_sample(x.float(), grid.permute(0, 2, 3, 1), "reflection")

@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...engine.data.loading import to_device
+
 # %% ../../../nbs/recipes/portrait/05_objective.ipynb #f4dba0f9
 def blur_kernel(factor: int) -> Tensor:
     sigma = (factor - 1) / 2
@@ -22,7 +24,7 @@ def blur_kernel(factor: int) -> Tensor:
 def shrink(pictures: Tensor, factor: int) -> Tensor:
     if factor == 1:
         return pictures
-    kernel, planes = blur_kernel(factor).to(pictures, non_blocking=pictures.is_cuda), pictures.flatten(0, 1)[:, None]
+    kernel, planes = to_device(blur_kernel(factor).to(pictures.dtype), pictures.device), pictures.flatten(0, 1)[:, None]
     planes = F.conv2d(planes, kernel.view(1, 1, -1, 1), stride=(factor, 1), padding=(len(kernel) // 2, 0))
     planes = F.conv2d(planes, kernel.view(1, 1, 1, -1), stride=(1, factor), padding=(0, len(kernel) // 2))
     return planes[:, 0].unflatten(0, pictures.shape[:2])

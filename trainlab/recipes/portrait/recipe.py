@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...blocks.resampling import grid_sample
 from ...blocks.vision import vision_model
 from ...engine.contract.inner import inner_steps, private_copy, rate_groups, reptile
 from ...engine.contract.previews import Preview
@@ -115,9 +116,7 @@ class Portrait(Recipe):
         for name, mask in zip(("eye", "mouth"), self.generator.regions(batch["landmarks"]), strict=True):
             terms |= {name: region_term(made, truth, mask)} if getattr(c, f"{name}_weight") else {}
         if c.identity_weight:
-            aligned = F.grid_sample(
-                result, F.affine_grid(batch["theta"], list(result.shape), False), align_corners=False
-            )
+            aligned = grid_sample(result, F.affine_grid(batch["theta"], list(result.shape), False))
             terms["identity"] = 1 - F.cosine_similarity(self.identify(aligned), batch["identity"]).mean()
         if self.fights:
             fake, true = self.verdicts(result), self.verdicts(real)
@@ -169,7 +168,8 @@ class Portrait(Recipe):
         def batches() -> Iterator[Batch]:
             for step in range(steps):
                 watch(step, private)
-                yield {name: x[torch.arange(step * size, (step + 1) * size) % rows] for name, x in support.items()}
+                chosen = torch.arange(step * size, (step + 1) * size, device=support["picture"].device) % rows
+                yield {name: x[chosen] for name, x in support.items()}
             watch(steps, private)
 
         phases = private.phases(c.inner_lr if lr is None else lr, private.pair_loss, private.critic_loss, c.inner_clip)

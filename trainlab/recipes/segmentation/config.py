@@ -145,7 +145,7 @@ PRESETS: dict[str, Values] = {
     "paper": (
         {},
         dict(steps=50_000, batch_size=8, lr=1e-4, ema=(0.9999,), preview_ema=0.9999, log_every=100)
-        | dict(valid_every=5000, sample_every=5000),
+        | dict(valid_every=5000, sample_every=5000, workers=4),
     ),
 }
 # The demo needs fewer steps on its own data, which is easier.

@@ -14,6 +14,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from ...engine.data.loading import to_device
+
 # %% ../../../nbs/recipes/segmentation/00_diffusion.ipynb #2e341e36
 def make_betas(schedule: str, timesteps: int) -> Tensor:
     if schedule == "linear":
@@ -51,7 +53,8 @@ def kept_steps(respacing: str, timesteps: int) -> list[int]:
 # %% ../../../nbs/recipes/segmentation/00_diffusion.ipynb #219b5255
 def pick(table: Tensor, t: Tensor, like: Tensor) -> Tensor:
     """`table[t]`, shaped to broadcast over a (B, 1, H, W) batch."""
-    return table.to(like.device, non_blocking=like.is_cuda)[t].to(like.dtype).view(-1, 1, 1, 1)
+    table = table.to(like.dtype)  # while it is on the CPU, since some devices have no float64
+    return to_device(table, like.device)[t].view(-1, 1, 1, 1)
 
 
 @dataclass

@@ -11,6 +11,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from ...engine.data.loading import to_device
 from .diffusion import Diffusion, pick
 
 # %% ../../../nbs/recipes/segmentation/03_objective.ipynb #74a09df9
@@ -58,14 +59,15 @@ class TimeSampler(nn.Module):
 
     def draw(self, count: int, device: torch.device) -> tuple[Tensor, Tensor]:
         """Times and their weights."""
-        p = self.probabilities().to(device, non_blocking=device.type == "cuda")
+        p = to_device(self.probabilities(), device)
         t = torch.multinomial(p, count, replacement=True)
         return t, 1 / (self.timesteps * p[t])
 
     def record(self, t: Tensor, losses: Tensor) -> None:
         """Remember unweighted losses. A time that occurs more than once fills successive slots."""
-        same = t[:, None] == t[None, :]
-        earlier, later = same.tril(-1).sum(dim=1), same.triu(1).sum(dim=1)
-        recent = later < 10
-        self.losses[t[recent], (self.seen[t] + earlier)[recent] % 10] = losses[recent].to(self.losses.dtype)
-        self.seen += torch.bincount(t, minlength=self.timesteps)
+        same_time = t[:, None] == t
+        slot = (self.seen[t] + same_time.tril(-1).sum(dim=1)) % 10
+        same_slot = same_time & (slot[:, None] == slot)
+        last = (same_slot * torch.arange(len(t), device=t.device)).amax(dim=1)
+        self.losses[t, slot] = losses[last].to(self.losses.dtype)
+        self.seen.index_add_(0, t, torch.ones_like(t))

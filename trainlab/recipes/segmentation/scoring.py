@@ -36,7 +36,7 @@ def map_samples(
 ) -> Iterator[Result]:
     """On rank 0, `use(number, image, ensemble)` for each case in order, with an ensemble of `n` masks."""
     config, device = recipe.config, recipe.image_mean.device
-    chains = (256 if device.type == "cuda" else 16) * (64 * config.patch) ** 2 // config.image_size**2
+    chains = (16 if device.type == "cpu" else 256) * (64 * config.patch) ** 2 // config.image_size**2
     at_once, levels = max(1, chains // n), []
 
     def draw(start: int) -> list[tuple[float, Result]]:

@@ -145,7 +145,7 @@ PRESETS: dict[str, Values] = {
     "paper": (
         {},
         dict(steps=500_000, batch_size=128, micro_batch=32, lr=1e-4, clip=1.0, keep=1)
-        | dict(valid_every=10_000, sample_every=10_000),
+        | dict(valid_every=10_000, sample_every=10_000, workers=4),
     ),
 }
 # The demo needs fewer steps on its own data, which is easier.

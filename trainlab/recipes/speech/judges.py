@@ -17,8 +17,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ...blocks.pretrained import from_pretrained
+from ...engine.base.devices import default_device
 from ...engine.base.extras import need
-from ...engine.base.processes import default_device
 from .audio import resample
 from .mels import cepstra
 

@@ -22,8 +22,8 @@ from torch import Tensor
 
 from ...blocks.files import existing
 from ...blocks.pretrained import from_pretrained
+from ...engine.base.devices import default_device
 from ...engine.base.extras import need
-from ...engine.base.processes import default_device
 from ...engine.store.weights import load_state, save_state
 from .audio import resample
 from .mels import Mels, cepstra, tokens_in

@@ -12,6 +12,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -57,7 +58,8 @@ def _bigvgan(name: str, mels: Mels, settings: dict[str, Any]) -> tuple[nn.Module
     rate, fft = settings["sampling_rate"], settings["n_fft"]
     usual = settings["win_size"] == fft and not settings["fmin"] and settings["fmax"] in (None, rate / 2)
     _require_same(name, mels, Mels(rate, fft, settings["hop_size"], settings["num_mels"], "bigvgan"), usual)
-    package = need("bigvgan", "bigvgan")
+    with mock.patch("matplotlib.use"):
+        package = need("bigvgan", "bigvgan")
     weights = read_weights_file(model_file(name, ["bigvgan_generator.pt"], "vocoder"))
     return package.BigVGAN(package.AttrDict(settings), use_cuda_kernel=False), weights["generator"]
 

@@ -119,7 +119,7 @@ PRESETS: dict[str, Values] = {
         _SMALL | dict(max_length=16, width=64, blocks=2, sample_steps=256),
         _QUICK | dict(steps=2000, batch_size=64),
     ),
-    "paper": (dict(held_out=0.02), _PUBLISHED | dict(steps=1_000_000, batch_size=1024)),
+    "paper": (dict(held_out=0.02), _PUBLISHED | dict(steps=1_000_000, batch_size=1024, workers=2)),
     "wikitext": (_MEDIUM | dict(max_length=512, wikitext=True), _PUBLISHED | dict(steps=10_000, batch_size=512)),
     "brackets": (
         _MEDIUM | dict(tokenizer="characters", max_length=64, dropout=0, weight_decay=0.01, insert_schedule="sin"),

@@ -12,8 +12,9 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from ...blocks.doubles import in_float64
 from ...blocks.pretrained import from_pretrained
-from ...engine.base.processes import default_device
+from ...engine.base.devices import default_device
 
 Blocks = Callable[[], Iterable[tuple[np.ndarray, np.ndarray]]]  # joined ids and row lengths, a part at a time
 
@@ -74,5 +75,6 @@ class Judge:
                 ids[: getattr(self.model.config, "max_position_embeddings", None)], device=self.model.device
             )
             if len(row) > 1:
-                found.append(F.cross_entropy(self.model(row[None]).logits[0, :-1].double(), row[1:]).exp().item())
+                logits = in_float64(self.model(row[None]).logits[0, :-1])
+                found.append(F.cross_entropy(logits, row[1:].to(logits.device)).exp().item())
         return found

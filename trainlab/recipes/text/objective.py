@@ -13,15 +13,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...engine.data.loading import to_device
+
 # %% ../../../nbs/recipes/text/02_objective.ipynb #437dfe51
 def per_row(values: Tensor, where: Tensor) -> Tensor:
     """Row sums of `values`, which has one entry for each true place in `where` (B, S)."""
-    return values.new_zeros(where.shape).masked_scatter(where, values).sum(dim=1)
+    places = to_device(where.flatten().nonzero()[:, 0], values.device)
+    return values.new_zeros(where.numel()).index_copy(0, places, values).view(where.shape).sum(dim=1)
 
 
 def token_nats(logits: Tensor, clean: Tensor, where: Tensor) -> Tensor:
     """Each row's cross-entropy, from `logits` (N, classes) for just the N true places in `where`."""
-    return per_row(F.cross_entropy(logits.float(), clean[where], reduction="none"), where)
+    targets = to_device(clean[where], logits.device)
+    return per_row(F.cross_entropy(logits.float(), targets, reduction="none"), where)
 
 
 def gap_divergence(predicted: Tensor, gaps: Tensor) -> Tensor:

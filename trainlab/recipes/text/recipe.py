@@ -20,6 +20,8 @@ from ...blocks.layers import too_big_for_previews
 from ...engine.base.files import read_json, write_json
 from ...engine.contract.previews import Preview, Text
 from ...engine.contract.recipe import Loss, Recipe, note_as_stock, progress
+from ...engine.data.loading import to_device
+from .batches import Batch, on_cpu
 from .config import Config
 from .interpolant import Specials, corrupt, mark_spans, mask_canvas, open_gaps, positions
 from trainlab.recipes.text.objective import (
@@ -85,7 +87,7 @@ class TextObjective(Recipe):
         tokens = np.full((len(items), max(1, *lengths)), self.specials.pad)
         for row, item in zip(tokens, items, strict=True):
             row[: len(item)] = item
-        return {"tokens": torch.from_numpy(tokens), "lengths": torch.tensor(lengths)}
+        return Batch(tokens=torch.from_numpy(tokens), lengths=torch.tensor(lengths))
 
     def optimizers(self, lr: float) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.parameters(), lr, weight_decay=self.config.weight_decay, fused=True)
@@ -93,6 +95,10 @@ class TextObjective(Recipe):
     def networks(self) -> list[nn.Module]:
         """The blocks. Which positions are real depends on the data, so that is worked out before them."""
         return list(self.net.blocks)
+
+    def _on_device(self, values: Tensor) -> Tensor:
+        """Values from the CPU, in float32 on the network's device."""
+        return to_device(values.float(), self.length_counts.device)
 
     def read(self, tokens: Tensor, lengths: Tensor, t: Tensor) -> tuple[Tensor, Hidden]:
         """The diffusion modes' logits at the masks, and the features of all positions."""
@@ -105,16 +111,17 @@ class TextObjective(Recipe):
         x, time, rows = hidden.at(where)
         gaps, counts = self.gap_head(x, time, rows)
         if self.config.fade_gaps and counts is None:
-            gaps = gaps * (1 - self.alpha.cdf(t)).float()[rows]
+            gaps = gaps * self._on_device(1 - self.alpha.cdf(t))[rows]
         return gaps, counts
 
     def flex_terms(self, x: Tensor, n: Tensor, t: Tensor, given: Tensor | None = None) -> dict[str, Tensor]:
         state = corrupt(x, n, t, self.alpha, self.beta, self.specials, given)
         logits, hidden = self.read(state.tokens, state.lengths, t)
-        unmask = token_nats(logits, state.clean, state.tokens == self.specials.mask) * self.beta.hazard(t).float()
-        where, weight = open_gaps(state.tokens, state.lengths, self.specials), self.alpha.hazard(t).float()
+        masked = state.tokens == self.specials.mask
+        unmask = token_nats(logits, state.clean, masked) * self._on_device(self.beta.hazard(t))
+        where, weight = open_gaps(state.tokens, state.lengths, self.specials), self._on_device(self.alpha.hazard(t))
         gaps, counts = self.gaps(hidden, where, t)
-        divergence = per_row(gap_divergence(gaps, state.gaps[where].float()), where) * weight
+        divergence = per_row(gap_divergence(gaps, self._on_device(state.gaps[where])), where) * weight
         insert = divergence if counts is None else token_nats(counts, state.gaps, where) * weight
         return {"unmask": unmask, "insert": insert, "nats": unmask + divergence}
 
@@ -122,7 +129,7 @@ class TextObjective(Recipe):
         length = self.config.max_length
         tokens, clean = mask_canvas(x, length, t, self.beta, self.specials)
         logits = self.read(tokens, torch.full_like(x[:, 0], length), t)[0]
-        unmask = token_nats(logits, clean, tokens == self.specials.mask) * self.beta.hazard(t).float()
+        unmask = token_nats(logits, clean, tokens == self.specials.mask) * self._on_device(self.beta.hazard(t))
         return {"unmask": unmask, "nats": unmask}
 
     def ar_nats(self, x: Tensor, n: Tensor) -> Tensor:
@@ -131,14 +138,14 @@ class TextObjective(Recipe):
         return token_nats(self.net.logits(self.net(tokens, present, None), present, self.classes), targets, present)
 
     def loss(self, batch: Mapping[str, Tensor]) -> Loss:
-        c, x, n = self.config, batch["tokens"], batch["lengths"]
+        c, x, n = self.config, on_cpu(batch, "tokens"), on_cpu(batch, "lengths")
         if c.mode == "ar":
-            mean = self.ar_nats(x, n).sum() / (count := (n + 1).sum())
+            mean = self.ar_nats(x, n).sum() / (count := int((n + 1).sum()))
             return Loss(mean, count, {"bits_per_token": mean / math.log(2)})
         place = progress()
         u = stratified(len(x), place.offset, place.batch_size) if place else stratified(len(x))
-        t, dt = (training_times if self.training else scoring_times)(u.to(x.device))
-        marked = torch.rand(len(x), device=x.device) < (c.infill if self.training and self.markers else 0)
+        t, dt = (training_times if self.training else scoring_times)(u)
+        marked = torch.rand(len(x)) < (c.infill if self.training and self.markers else 0)
         if c.mode == "mdm":
             terms = self.mdm_terms(x, t)
         elif self.markers and self.training:
@@ -146,10 +153,12 @@ class TextObjective(Recipe):
             terms = self.flex_terms(rows, lengths, t, given)
         else:
             terms = self.flex_terms(x, n, t)
-        nats = terms.pop("nats").detach() * dt - (length_offset(n, c.max_length) if c.mode == "flex" else 0)
-        count = (n + 1)[~marked].sum()
-        means = {name: (term * dt.float()).mean() / c.max_length for name, term in terms.items()}
-        logs = {"bits_per_token": Loss(nats[~marked].sum() / count / math.log(2), count)}
+        terms = {name: term * self._on_device(dt) for name, term in terms.items()}
+        nats = terms.pop("nats").detach().where(to_device(~marked, self.length_counts.device), 0).sum()
+        offset = float(length_offset(n[~marked], c.max_length).sum()) if c.mode == "flex" else 0.0
+        count = int((n + 1)[~marked].sum())
+        means = {name: term.mean() / c.max_length for name, term in terms.items()}
+        logs = {"bits_per_token": Loss((nats - offset) / count / math.log(2), count)}
         return Loss(torch.stack(list(means.values())).sum(), logs=logs | (means if len(means) > 1 else {}))
 
 # %% ../../../nbs/recipes/text/14_recipe.ipynb #6171043f
@@ -202,7 +211,7 @@ class TextModel(TextObjective):
     ) -> list[Sample]:
         """`count` samples in one batch. FlexMDM may reveal on another schedule than it was trained with."""
         c, specials, row = self.config, self.specials, self.start_row(prompt, suffix, span)
-        start = self.length_counts.new_tensor(row).expand(count, -1)
+        start = torch.tensor(row, dtype=torch.int64).expand(count, -1)
         self.check_schedule(unmask_schedule)
         if c.mode == "ar":
             cache = Cache(c.max_length + 1)
@@ -214,11 +223,11 @@ class TextModel(TextObjective):
             return continue_rows(advance, start, specials, c.max_length, c.temperature)
 
         def predictor(tokens: Tensor, lengths: Tensor, time: float) -> tuple[Tensor, Tensor | None]:
-            t = torch.full((count,), time, dtype=torch.float64, device=tokens.device)
+            t = torch.full((count,), time, dtype=torch.float64)
             logits, hidden = self.read(tokens, lengths, t)
             if c.mode == "mdm":
                 return logits if span is None else logits[:, : specials.pad], None
-            present = hidden.layout.present
+            present = hidden.layout.present_on_cpu
             return logits, hidden.layout.padded(self.gaps(hidden, present, t)[0])
 
         choices = Choices(c.sampler, steps or c.sample_steps, c.temperature, c.ranking, c.window, c.pad_penalty)

@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...blocks.doubles import in_float64
 from .interpolant import Specials, open_gaps, positions
 from .schedules import Schedule
 
@@ -42,17 +43,17 @@ class Choices:
 
 # %% ../../../nbs/recipes/text/05_sampling.ipynb #25fec123
 def draw(logits: Tensor, temperature: float) -> Tensor:
-    """One class for each row of `logits`; at temperature 0, the likeliest."""
+    """One class for each row of `logits`, on the CPU; at temperature 0, the likeliest."""
     if not temperature:
-        return logits.argmax(dim=1)
-    cumulative = (logits.double() / temperature).softmax(dim=1).cumsum(dim=1)
-    return torch.searchsorted(cumulative, (1 - torch.rand_like(cumulative[:, :1])) * cumulative[:, -1:])[:, 0]
+        return logits.argmax(dim=1).cpu()
+    cumulative = (in_float64(logits) / temperature).softmax(dim=1).cumsum(dim=1)
+    return torch.searchsorted(cumulative, (1 - torch.rand_like(cumulative[:, :1])) * cumulative[:, -1:])[:, 0].cpu()
 
 # %% ../../../nbs/recipes/text/05_sampling.ipynb #c296002f
 def _sureness(logits: Tensor, ranking: Ranking) -> Tensor:
     if ranking == "leftmost":
-        return -torch.arange(len(logits), device=logits.device).double()
-    p = logits.double().softmax(dim=1)
+        return -torch.arange(len(logits), dtype=torch.float64)
+    p = in_float64(logits).softmax(dim=1)
     if ranking == "entropy":
         return torch.xlogy(p, p).sum(dim=1)
     best, second = F.pad(p, (0, 1)).topk(2, dim=1).values.unbind(1)
@@ -61,12 +62,12 @@ def _sureness(logits: Tensor, ranking: Ranking) -> Tensor:
 
 def choose_masks(masked: Tensor, logits: Tensor, h: float, choices: Choices) -> Tensor:
     """Which of the places in `masked` (B, S) are revealed now."""
-    rate = torch.full(masked.shape, h, dtype=torch.float64, device=masked.device)
+    rate = torch.full(masked.shape, h, dtype=torch.float64)
     if choices.method != "confidence":
         return masked & ((rate.bernoulli() if choices.method == "euler" else torch.poisson(rate)) == 1)
     k = torch.poisson((rate * masked).sum(dim=1, keepdim=True))
     eligible = masked & (masked.cumsum(dim=1) <= (5 * k).clamp(max=32)) if choices.window else masked
-    scores = rate.masked_scatter(masked, _sureness(logits, choices.ranking)).where(eligible, -torch.inf)
+    scores = rate.masked_scatter(masked, _sureness(logits, choices.ranking).cpu()).where(eligible, -torch.inf)
     return eligible & (scores.argsort(dim=1, descending=True, stable=True).argsort(dim=1) < k)
 
 # %% ../../../nbs/recipes/text/05_sampling.ipynb #c8093ffb
@@ -94,7 +95,7 @@ def diffuse(
     choices: Choices,
 ) -> list[Sample]:
     """Finish the rows `start` (B, S), which hold any given tokens, and MDM's masks. `longest` counts markers too."""
-    lengths = torch.full((len(start),), start.shape[1], device=start.device)
+    lengths = torch.full((len(start),), start.shape[1])
     tokens = start if alpha is None else F.pad(start, (0, 1), value=specials.pad)
     state = torch.stack([tokens, *[(tokens == specials.mask).long() - 1] * 2])
     overflowed = torch.zeros_like(lengths, dtype=torch.bool)
@@ -106,7 +107,7 @@ def diffuse(
         chosen = masked if last else choose_masks(masked, logits, beta.chance(step, choices.steps), choices)
         tokens[chosen], state[2][chosen] = draw(logits[chosen[masked]], choices.temperature), step
         if alpha is not None and gaps is not None and not last:
-            rate = gaps.double().nan_to_num().clamp(max=1e9) * alpha.chance(step, choices.steps)
+            rate = gaps.cpu().double().nan_to_num().clamp(max=1e9) * alpha.chance(step, choices.steps)
             counts = rate.clamp(max=1).bernoulli() if choices.method == "euler" else torch.poisson(rate)
             wanted = counts.long() * open_gaps(tokens, lengths, specials)
             overflowed |= lengths + wanted.sum(dim=1) > longest
@@ -115,7 +116,6 @@ def diffuse(
 
 
 def _samples(state: Tensor, overflowed: Tensor, specials: Specials) -> list[Sample]:
-    state = state.cpu()
     kept = ((state[0] == specials.pad).cumsum(dim=1) == 0) & (state[0] < specials.pad)
     rows = (state[:, row, keep].tolist() for row, keep in enumerate(kept))
     return [Sample(a, b, c, flag) for (a, b, c), flag in zip(rows, overflowed.tolist(), strict=True)]

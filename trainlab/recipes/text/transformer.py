@@ -14,13 +14,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...blocks.layers import modulate, time_features, zeroed
+from ...engine.data.loading import to_device
 
 # %% ../../../nbs/recipes/text/04_transformer.ipynb #5e694c3c
 class Layout:
     """Where the real positions of a padded batch are. `start` is the position of the first column."""
 
-    def __init__(self, present: Tensor, head_width: int, start: int = 0) -> None:
-        self.present, self.places = present, present.flatten().nonzero()[:, 0]
+    def __init__(self, present: Tensor, head_width: int, start: int = 0, device: torch.device | None = None) -> None:
+        self.present_on_cpu = present.cpu()
+        places = self.present_on_cpu.flatten().nonzero()[:, 0]
+        self.present, self.places = to_device((present, places), device or present.device)
         self.rows, self.full = self.places // present.shape[1], len(self.places) == present.numel()
         self.mask: Tensor | None = None  # for attention
         self.cos, self.sin = time_features(self.places % present.shape[1] + start, head_width).chunk(2, dim=1)
@@ -138,7 +141,7 @@ class Hidden:
 
     def at(self, where: Tensor) -> tuple[Tensor, Any, Tensor]:
         """What a head takes: the features at the true places of `where`, each row's time, and each place's row."""
-        chosen = self.layout.packed(where).nonzero()[:, 0]
+        chosen = to_device(where.cpu()[self.layout.present_on_cpu].nonzero()[:, 0], self.x.device)
         return self.x.index_select(0, chosen), self.time, self.layout.rows[chosen]
 
 
@@ -161,10 +164,13 @@ class Transformer(nn.Module):
             zeroed(self.projection)
 
     def forward(self, tokens: Tensor, present: Tensor, tau: Tensor | None, cache: Cache | None = None) -> Hidden:
-        layout = Layout(present, self.head_width, start := cache.filled if cache else 0)
+        device, start = self.embedding.weight.device, cache.filled if cache else 0
+        layout = Layout(present, self.head_width, start, device)
         layout.mask = attention_mask(layout, start, self.heads, self.local_heads, causal=self.time is None)
-        time = None if self.time is None or tau is None else self.time(time_features(tau, 256))
-        x = self.embedding(layout.packed(tokens))
+        time = None
+        if self.time is not None and tau is not None:
+            time = self.time(time_features(to_device(tau.float(), device), 256))
+        x = self.embedding(layout.packed(to_device(tokens, device)))
         for block in self.blocks:
             x = block(x, time, layout, cache)
         if cache is not None:
