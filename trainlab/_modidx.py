@@ -829,6 +829,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                               'trainlab/engine/contract/recipe.py'),
                                                  'trainlab.engine.contract.recipe.gather': ( 'engine/contract/recipe.html#gather',
                                                                                              'trainlab/engine/contract/recipe.py'),
+                                                 'trainlab.engine.contract.recipe.helper_parameters': ( 'engine/contract/recipe.html#helper_parameters',
+                                                                                                        'trainlab/engine/contract/recipe.py'),
                                                  'trainlab.engine.contract.recipe.is_probing': ( 'engine/contract/recipe.html#is_probing',
                                                                                                  'trainlab/engine/contract/recipe.py'),
                                                  'trainlab.engine.contract.recipe.modifications': ( 'engine/contract/recipe.html#modifications',

@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['Loss', 'as_loss', 'Phase', 'collate', 'Recipe', 'overrides', 'Progress', 'progress', 'is_probing', 'set_progress',
-           'at', 'gather', 'batch_noise', 'begin_training', 'own_modules', 'note_as_stock', 'modifications']
+           'at', 'gather', 'batch_noise', 'begin_training', 'own_modules', 'helper_parameters', 'note_as_stock',
+           'modifications']
 
 # %% ../../../nbs/engine/contract/00_recipe.ipynb #8a3f6067
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -248,6 +249,11 @@ def own_modules(recipe: Recipe) -> dict[str, nn.Module]:
     """The recipe and its submodules by name, without the frozen helpers."""
     helpers = {module for helper in recipe.frozen_modules() for module in helper.modules()}
     return {name: module for name, module in recipe.named_modules() if module not in helpers}
+
+
+def helper_parameters(recipe: Recipe) -> set[nn.Parameter]:
+    """The parameters of the frozen helpers."""
+    return {parameter for helper in recipe.frozen_modules() for parameter in helper.parameters()}
 
 # %% ../../../nbs/engine/contract/00_recipe.ipynb #bc271ff9
 def _outline(recipe: Recipe) -> dict[str, str]:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from torch import nn
 
 from .modules import ModuleRecipe
-from .recipe import Recipe
+from .recipe import Recipe, helper_parameters
 
 # %% ../../../nbs/engine/contract/06_summary.ipynb #4f864ce6
 def _size(count: float) -> str:
@@ -34,7 +34,7 @@ def _rows(recipe: Recipe) -> Iterator[tuple[str, nn.Module]]:
 
 
 def summary(recipe: Recipe, averages: int = 0) -> str:
-    frozen = {parameter for helper in recipe.frozen_modules() for parameter in helper.parameters()}
+    frozen = helper_parameters(recipe)
     table = [("module", "class", "parameters", "trainable", "weights", "in training")]
     for name, module in _rows(recipe):
         parameters = list(module.parameters())

@@ -28,7 +28,7 @@ from ..base.devices import return_freed_memory
 from ..base.fetching import Sharded, fetching, parameters_replaced
 from ..base.objects import reachable
 from ..contract.borrowing import HALF_TYPES, evaluating, state_restored
-from ..contract.recipe import Recipe, begin_training, own_modules
+from ..contract.recipe import Recipe, begin_training, helper_parameters, own_modules
 from ..data.loading import Batch, Microbatch
 from ..store.weights import SplitTensor, digests
 from .phases import ActivePhase, Totals
@@ -165,7 +165,7 @@ def shard(
 
     `check` is a forward hook, which sees each unit just before FSDP drops its gathered weights.
     """
-    frozen = {parameter for helper in recipe.frozen_modules() for parameter in helper.parameters()}
+    frozen = helper_parameters(recipe)
     for parameter in set(recipe.parameters()) - frozen:
         parameter.data = torch.atleast_1d(parameter.data).contiguous()  # FSDP cuts along the first dimension
     units, mesh, inner = units_of(recipe), init_device_mesh(device.type, (ranks,)), Gate(recipe)
@@ -222,7 +222,7 @@ def _homes_of(recipe: Recipe, names: Iterable[str]) -> dict[str, tuple[nn.Module
 
 def _swap_in_aliases(recipe: Recipe, warn: Callable[[str], None]) -> dict[str, nn.Parameter]:
     """Returns the recipe's own parameters. FSDP gets others in the same memory, since it moves those to the device."""
-    helpers = {parameter for helper in recipe.frozen_modules() for parameter in helper.parameters()}
+    helpers = helper_parameters(recipe)
     first = {name: p for name, p in recipe.named_parameters(remove_duplicate=False) if p not in helpers}
     aliases = {parameter: nn.Parameter(parameter.detach(), parameter.requires_grad) for parameter in first.values()}
     for name, (module, leaf) in _homes_of(recipe, first).items():

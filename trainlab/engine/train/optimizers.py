@@ -23,7 +23,7 @@ from torch.optim import Adam, AdamW, Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from ..base.objects import reachable
-from ..contract.recipe import Phase, Recipe, overrides
+from ..contract.recipe import Phase, Recipe, helper_parameters, overrides
 from ..contract.settings import Settings, rate_factor
 from ..store.requests import steered_rate, with_rate
 from .observers import Observer
@@ -417,7 +417,7 @@ class Unsupported(ValueError):
 def phases_of(recipe: Recipe, lr: float) -> Mapping[str, Phase]:
     given: Any = recipe.optimizers(lr)
     if not overrides(recipe, Recipe, "optimizers") and isinstance(given, Optimizer):
-        helpers = {parameter for helper in recipe.frozen_modules() for parameter in helper.parameters()}
+        helpers = helper_parameters(recipe)
         frozen = [p for p in recipe.parameters() if not p.requires_grad and p.is_floating_point() and p not in helpers]
         given.param_groups[0]["params"] += frozen
     phases = given if isinstance(given, Mapping) else {"main": given if isinstance(given, Phase) else Phase(given)}
