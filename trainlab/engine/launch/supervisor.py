@@ -40,7 +40,6 @@ def reserve_port() -> socket.socket:
 def _await_a_death(directory: RunDirectory, process_ids: Any, timeout: float | None, over: threading.Event) -> None:
     """Returns early if the attempt is `over`."""
     pulse, touched, silence = directory.logs / ".pulse", None, 0.0
-    pulse.unlink(missing_ok=True)
     # A rank that ends well clears its id first, so an id that is still there after its process has gone is a death.
     while not any(process and is_gone(process) and process in process_ids for process in process_ids):
         if signal.SIGTERM in signal.sigpending():
@@ -82,6 +81,7 @@ def _attempt(directory: RunDirectory, assignment: Assignment, timeout: float | N
     if (processes := len(assignment.devices)) == 1 and not assignment.may_be_retried:
         work(assignment)
         return None
+    (directory.logs / ".pulse").unlink(missing_ok=True)  # an earlier attempt's, and so before the new ranks start
     assignment.process_ids, over = multiprocessing.RawArray("q", processes), threading.Event()
     threading.Thread(target=_keep_watch, args=(directory, assignment.process_ids, timeout, over), daemon=True).start()
     try:

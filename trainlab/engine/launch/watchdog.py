@@ -63,7 +63,9 @@ def watching_for_hangs(directory: RunDirectory, group: Group, timeout: float | N
         yield heartbeat
         return
     tick, over, training_thread = min(5.0, timeout / 4), threading.Event(), threading.get_ident()
-    dump = f"hang-{group.rank}.txt"
+    dump, sign_of_life = f"hang-{group.rank}.txt", directory.logs / ".pulse"
+    with suppress(OSError):
+        sign_of_life.touch()
 
     def watch() -> None:
         beats, touched, own_silence, silence = -1, 0, 0.0, 0.0
@@ -75,7 +77,6 @@ def watching_for_hangs(directory: RunDirectory, group: Group, timeout: float | N
             beats, silence = heartbeat.beats, silence + tick
             allowance = (LENIENCE - 1) * timeout if heartbeat.is_slow_work else 0
             with suppress(OSError):
-                sign_of_life = directory.logs / ".pulse"
                 if own_silence <= allowance:
                     silence = 0.0
                     sign_of_life.touch()
