@@ -39,13 +39,13 @@ def reserve_port() -> socket.socket:
 # %% ../../../nbs/engine/launch/03_supervisor.ipynb #77df74bd
 def _await_a_death(directory: RunDirectory, process_ids: Any, timeout: float | None, over: threading.Event) -> None:
     """Returns early if the attempt is `over`."""
-    pulse, touched, silence = directory.logs / ".pulse", None, 0.0
+    touched, silence = None, 0.0
     # A rank that ends well clears its id first, so an id that is still there after its process has gone is a death.
     while not any(process and is_gone(process) and process in process_ids for process in process_ids):
         if signal.SIGTERM in signal.sigpending():
             ask_to_stop(directory)
         with suppress(OSError):  # if all ranks are frozen, none of their watchdogs can act
-            earlier, touched = touched, pulse.stat().st_mtime_ns
+            earlier, touched = touched, directory.pulse_file.stat().st_mtime_ns
             silence = silence + 0.1 if earlier == touched else 0.0
         if over.wait(0.1) or (timeout and silence > (LENIENCE + 1) * timeout):
             return
@@ -81,7 +81,7 @@ def _attempt(directory: RunDirectory, assignment: Assignment, timeout: float | N
     if (processes := len(assignment.devices)) == 1 and not assignment.may_be_retried:
         work(assignment)
         return None
-    (directory.logs / ".pulse").unlink(missing_ok=True)  # an earlier attempt's, and so before the new ranks start
+    directory.pulse_file.unlink(missing_ok=True)  # an earlier attempt's, and so before the new ranks start
     assignment.process_ids, over = multiprocessing.RawArray("q", processes), threading.Event()
     threading.Thread(target=_keep_watch, args=(directory, assignment.process_ids, timeout, over), daemon=True).start()
     try:

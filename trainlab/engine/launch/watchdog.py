@@ -63,9 +63,9 @@ def watching_for_hangs(directory: RunDirectory, group: Group, timeout: float | N
         yield heartbeat
         return
     tick, over, training_thread = min(5.0, timeout / 4), threading.Event(), threading.get_ident()
-    dump, sign_of_life = f"hang-{group.rank}.txt", directory.logs / ".pulse"
+    dump = f"hang-{group.rank}.txt"
     with suppress(OSError):
-        sign_of_life.touch()
+        directory.pulse_file.touch()
 
     def watch() -> None:
         beats, touched, own_silence, silence = -1, 0, 0.0, 0.0
@@ -79,8 +79,8 @@ def watching_for_hangs(directory: RunDirectory, group: Group, timeout: float | N
             with suppress(OSError):
                 if own_silence <= allowance:
                     silence = 0.0
-                    sign_of_life.touch()
-                if (latest := sign_of_life.stat().st_mtime_ns) != touched:
+                    directory.pulse_file.touch()
+                if (latest := directory.pulse_file.stat().st_mtime_ns) != touched:
                     touched, silence = latest, 0.0
         try:
             stack = "".join(traceback.format_stack(sys._current_frames()[training_thread]))

@@ -86,6 +86,7 @@ class RunDirectory:
     assets, media, trackers, profile = _Inside("assets"), _Inside("media"), _Inside("trackers"), _Inside("profile")
     failed_overwrite_file = _Inside("logs/failed-overwrite.json")
     logs, warnings_file = _Inside("logs"), _Inside("logs/warnings.log")
+    pulse_file = _Inside("logs/.pulse")
     result_file = _Inside("returned.safetensors")
     requests, stop_file, lock_file = _Inside("requests"), _Inside("stop"), _Inside(".lock")
     slurm, slurm_file = _Inside(".slurm"), _Inside(".slurm/job.json")
