@@ -57,7 +57,7 @@ def public():
             found[f"{recipe}.{name}"] = arguments_of(getattr(commands, name))
             if name in ("evaluate", "sample"):
                 found[f"trainlab {name} ({recipe})"] = [
-                    f"*{o.flag}" for o in options_of(getattr(commands, name), ["run"]).values()
+                    f"*{o.flag}" for o in options_of(getattr(commands, name), ["run", "into"]).values()
                 ]
             else:
                 verb = name.replace("experiment", "train")

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from .builtin import import_checkpoint as import_checkpoint
     from .engine.contract.callbacks import Callback as Callback
     from .engine.contract.callbacks import EarlyStopping as EarlyStopping
     from .engine.contract.callbacks import Plateau as Plateau
@@ -47,6 +48,7 @@ if TYPE_CHECKING:
     from .lab.listing import runs as runs
 
 _MODULES = {
+    "builtin": ["import_checkpoint"],
     "engine.contract.callbacks": ["Callback", "EarlyStopping", "Plateau", "Training"],
     "engine.contract.cluster": ["Slurm"],
     "engine.contract.inner": ["inner_steps", "private_copy", "rate_groups", "reptile"],
@@ -68,7 +70,7 @@ _MODULES = {
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 # A star import leaves out the lab's names, which are common words and need pandas and matplotlib.
 # It also leaves out `log`, which would hide the logarithm of an earlier import.
-__all__ = sorted(name for name, module in _HOMES.items() if module.startswith("engine.") and name != "log")
+__all__ = sorted(name for name, module in _HOMES.items() if not module.startswith("lab.") and name != "log")
 
 
 def __getattr__(name: str) -> Any:

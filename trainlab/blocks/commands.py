@@ -9,6 +9,7 @@ __all__ = ['Split', 'Problem', 'Items', 'seeded', 'with_given', 'OpenedRun', 're
 
 # %% ../../nbs/blocks/05_commands.ipynb #c6569f96
 import dataclasses
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from itertools import chain, count
@@ -18,13 +19,20 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 
 from .files import Location, absolute
+from ..builtin import BUILTINS, builtin_base
 from ..engine.base.config import C, printable, say, whole_number
 from ..engine.base.devices import default_device
 from ..engine.base.files import read_json
 from ..engine.base.processes import Group
 from ..engine.base.seeds import borrowed_generators, seed_all
+from ..engine.contract.inner import private_copy
+from ..engine.contract.recipe import Recipe
+from ..engine.contract.settings import Settings
 from ..engine.launch.batches import Result, with_model_on_ranks
-from ..engine.session.run import Run
+from ..engine.session.arguments import builtin_of
+from ..engine.session.run import Run, recipe_in_memory
+from ..engine.store.export import described_at, is_export, load, read_export
+from ..engine.store.identity import Change, config_of, differing_values, fingerprint, read_identity, side_by_side
 
 # %% ../../nbs/blocks/05_commands.ipynb #74b5c2f8
 Split = Literal["train", "val", "test", "all"]
@@ -45,28 +53,90 @@ def with_given(config: C, **changes: Any) -> C:
     return dataclasses.replace(config, **given)  # type: ignore[type-var]
 
 
-class OpenedRun:
-    """A run's recipe on the best device, with `changes` to its config, and the `data` that the user named, if any."""
+def _warn_of_differences(given: Any, described: Mapping[str, Any], run: Run | None, path: Path) -> None:
+    """Name what the recipe that the user gave has otherwise than the one that was trained."""
+    ours, theirs = config_of(given) or {}, described["config"] or {}
+    changes = [
+        Change(name, repr(theirs[name]), repr(ours[name]))
+        for name in ours
+        if theirs.get(name, ours[name]) != ours[name]
+    ]
+    if run and type(given).__name__ == described["class"]:
+        values = (
+            read_identity(run.directory.identity_file)["values"],
+            fingerprint(given, Settings(**run.settings)).values,
+        )
+        changes += [change for change in differing_values(*values) if not change.what.startswith("self.config")]
+    if changes:
+        warnings.warn(
+            f"into differs from the recipe that {path} was trained with:\n{side_by_side(changes)}", stacklevel=1
+        )
 
-    def __init__(self, run: Run, data: Location | None, which: str | int, ema: float | None, **changes: Any) -> None:
-        self.run, self.data, self.recipe = run, data, run.load(which, ema=ema).to(default_device())
+
+class OpenedRun:
+    """The recipe of a run or an export on the best device, and the `data` that the user named, if any.
+
+    `method` names the built-in recipe whose command this is, and `into` is a subclass of it or an instance.
+    `changes` that are not None are laid over the recipe's config.
+    """
+
+    def __init__(
+        self,
+        run: Run | Location,
+        data: Location | None,
+        which: str | int,
+        ema: float | None,
+        *,
+        method: str | None = None,
+        into: Any = None,
+        **changes: Any,
+    ) -> None:
+        self.path, self.data = absolute(run), data
+        self.assets = self.path / "assets"
+        self.run: Any = run if isinstance(run, Run) else None if is_export(self.path) else Run(self.path)
+        self.recipe = self._load(which, ema, into)
+        if method and builtin_base(type(self.recipe)) != BUILTINS[method]:
+            raise ValueError(
+                f"{self.path} holds a {type(self.recipe).__name__}, which is no {method} recipe. "
+                "Use the commands of its own method, or run.validate and run.predict."
+            )
+        self.recipe.to(default_device())
         self.config = self.recipe.config = with_given(self.recipe.config, **changes)
-        self._weights = {"step": run.find(which), "ema": ema}
+
+    def _load(self, which: str | int, ema: float | None, into: Any) -> Any:
+        described, is_given = described_at(self.path), into is not None
+        if into is None and self.run and (described.get("modified") or not builtin_of(self.run)):
+            into = recipe_in_memory(self.run)
+        if isinstance(into, Recipe):
+            into = private_copy(into)  # the user's own keeps its weights, its device and its config
+        if self.run:
+            recipe = self.run.load(which, ema=ema, into=into)
+            self._weights = {"step": self.run.find(which), "ema": ema}
+        elif which == "last" and ema is None:
+            recipe, about = load(self.path, into=into), read_export(self.path)
+            self._weights = {"step": about.get("step"), "ema": about.get("ema")}
+        else:
+            raise ValueError(f"{self.path} is an export, which has one set of weights. Leave out which and ema.")
+        if is_given and isinstance(recipe, Recipe):
+            _warn_of_differences(recipe, described, self.run, self.path)
+        return recipe
 
     @property
     def source(self) -> Location:
         """The data to read: what the user named, or else the run's own, by its absolute path or its name."""
+        if not self.data and not self.run:
+            raise ValueError(f"{self.path} is an export, which names no data. Give some with --data.")
         source = self.data or self.run.directory.record()["data"]
         is_path = not self.data and str(source).startswith("/") and not set("{,") & set(str(source))
         if source is None or (is_path and not Path(source).exists()):
             where = f"is no longer at {source}" if source else "was your own object"
-            raise FileNotFoundError(f"The data that {self.run.path} was trained on {where}. Give it with --data.")
+            raise FileNotFoundError(f"The data that {self.path} was trained on {where}. Give it with --data.")
         return source
 
     def require_unchanged(self, fingerprint: str) -> None:
         if read_json(self.run.directory.identity_file)["facts"].get("contents of train") != repr(fingerprint):
             raise ValueError(
-                f"The training data in {self.source} has changed since {self.run.path} was trained, so its other "
+                f"The training data in {self.source} has changed since {self.path} was trained, so its other "
                 "splits may no longer be unseen. Name it with --data to go ahead regardless."
             )
 
@@ -80,9 +150,22 @@ class OpenedRun:
 
         return with_model_on_ranks(recipe, with_seed, whole_number("processes", processes, 1))
 
-    def report(self, scores: dict[str, Any], data: str, split: str, examples: int, **more: Any) -> dict[str, Any]:
-        """The result of `evaluate`: the scores, and what they were measured on."""
-        return scores | more | {"data": data, "split": split, "examples": examples} | self._weights
+    def report(
+        self,
+        scores: dict[str, Any],
+        data: str,
+        split: str,
+        examples: int,
+        baselines: Mapping[str, Mapping[str, float]] | None = None,
+        **more: Any,
+    ) -> dict[str, Any]:
+        """The result of `evaluate`: the scores, and what they were measured on.
+
+        For every method, `metrics` holds the model's scores by name, and `baselines` the same for each baseline.
+        """
+        metrics = {name: float(value) for name, value in scores.items() if isinstance(value, float)}
+        alike = {"metrics": metrics, "baselines": {name: dict(one) for name, one in (baselines or {}).items()}}
+        return scores | more | {"data": data, "split": split, "examples": examples} | self._weights | alike
 
 # %% ../../nbs/blocks/05_commands.ipynb #7894571a
 def require_split(items: Items, source: object, split: str | None = None) -> Items:

@@ -28,6 +28,7 @@ Train generative models, on one CPU or many GPUs.
   trainlab prepare RECIPE --data PATH --out DIR  tokens and caches, made once
   trainlab eval RUN [--data PATH]                held-out metrics, beside trivial baselines
   trainlab sample RUN [--data PATH] --out DIR    new outputs as ordinary files
+  trainlab import RECIPE FILE --out DIR          a checkpoint of the method's authors, as an export
   trainlab watch RUN                             follow a run from any terminal
   trainlab report RUN [--out FILE]               one self-contained HTML file
   trainlab new [RECIPE] [--out FILE]             a starter notebook; without RECIPE, for a model of your own
@@ -35,9 +36,10 @@ Train generative models, on one CPU or many GPUs.
   trainlab doctor                                versions, devices, extras and a trial launch
 
 RECIPE is segmentation, text, speech, image, portrait, or module:function for your own. RUN is the --out of a training.
+eval and sample also take an export. For a subclass of a built-in recipe, they and train take --recipe file.py:Class.
 For all of a verb's options, add --help after RECIPE or RUN. They may come from --config FILE; --json prints JSON."""
 _VERBS = {"train": "train", "check": "check", "prepare": "prepare", "eval": "evaluate", "sample": "sample"}
-_VERBS |= {"watch": "watch", "report": "report"}
+_VERBS |= {"import": "import_", "watch": "watch", "report": "report"}
 _WITHOUT_TORCH = {"new": new, "doctor": doctor}
 
 # %% ../../nbs/cli/03_main.ipynb #bf20474d
@@ -81,7 +83,8 @@ def _dispatch(words: list[str]) -> dict[str, Any]:
     if verb not in _VERBS:
         raise ValueError(f"{verb} is not a command. {nearest(verb, [*_VERBS, *_WITHOUT_TORCH])}")
     if not rest or rest[0].startswith("-"):
-        wanted = "a recipe, such as segmentation" if verb in ("train", "check", "prepare") else "a run's folder"
+        takes_recipe = verb in ("train", "check", "prepare", "import")
+        wanted = "a recipe, such as segmentation" if takes_recipe else "a run's folder"
         raise ValueError(f"`trainlab {verb}` needs {wanted}, as its first word. See `trainlab --help`.")
     from trainlab.cli import verbs
 
@@ -118,6 +121,6 @@ def main(argv: list[str] | None = None) -> int:
             print(as_json({"error": str(error)}))
         return status
     if os.environ.get("RANK", "0") == "0" or "LOCAL_RANK" not in os.environ:  # under a launcher, one rank speaks
-        lines = as_lines({name: value for name, value in result.items() if name != "metrics"})
+        lines = as_lines({name: value for name, value in result.items() if name not in ("metrics", "baselines")})
         print(as_json(result) if wants_json else printable("\n".join(lines)))
     return 0 if result.get("ok", True) else 1

@@ -18,7 +18,7 @@ from typing import Any
 
 from torch import nn
 
-from ...builtin import Builtin, find_builtin
+from ...builtin import Builtin, builtin_base, builtin_behind, find_builtin
 from ..base.config import in_seconds, whole_number
 from ..base.devices import choose_devices, listed_devices, using
 from ..base.processes import devices_here, launched_together
@@ -235,8 +235,14 @@ def rebuild(
 ) -> Setup:
     """A private copy of the recipe, with its data and any schedule function.
 
-    `known` is what this process remembers of the run, if anything. `config` changes a built-in recipe.
+    `known` is what this process remembers of the run, if anything. `config` changes a built-in recipe or a subclass
+    of one, which may be given as a class.
     """
+    subclass = None
+    if isinstance(recipe, type) and builtin_base(recipe):
+        subclass, recipe, known = recipe, None, None
+    elif known and hasattr(known.recipe, "preset") and builtin_base(type(known.recipe)) and not builtin_of(run):
+        subclass = type(known.recipe)
     if isinstance(recipe, nn.Module) and not isinstance(recipe, Recipe):
         recipe = as_recipe(recipe, config.pop("loss", None) or (known and known.settings.get("loss")))
     elif known and isinstance(known.recipe, ModuleRecipe) and "loss" in config:
@@ -244,7 +250,14 @@ def rebuild(
     run.directory.require_recipe("rebuild its training")
     record, known = run.directory.record(), None if config else known
     if known is None and (recipe is None or train is None):
-        if (builtin := builtin_of(run)) is None or record["data"] is None:
+        builtin = builtin_base(subclass) if subclass else builtin_of(run)
+        if builtin is None and (base := builtin_behind(record["recipe"])) and record["data"] is not None:
+            name = record["recipe"]["class"]
+            raise ValueError(
+                f"{run.path} was trained with your {name}, a subclass of {base.class_name}, and holds no code. "
+                f"Pass the class as recipe={name}, or else an instance with its train and valid."
+            )
+        if builtin is None or record["data"] is None:
             raise ValueError(
                 f"{run.path} was trained with your own code or data, which a run does not hold. "
                 f"Pass them: recipe={record['recipe']['class']}(...), train=..., valid=..."
@@ -252,7 +265,8 @@ def rebuild(
         if recipe is None:
             require_stock(record["recipe"], run.path, "recipe=")
         experiment, preset = builtin.module("commands").experiment, run.preset or "demo"
-        known = experiment(record["data"], preset, init_from=run.path, **record["recipe"]["config"] | config)
+        changes = record["recipe"]["config"] | config | ({"recipe": subclass} if subclass else {})
+        known = experiment(record["data"], preset, init_from=run.path, **changes)
     known = known or Setup(recipe, train, valid)
     schedule = known.settings.get("schedule")
     reset_if_used(known.recipe if recipe is None else recipe)

@@ -30,7 +30,7 @@ from ..contract.recipe import Phase, Progress, Recipe, at, own_modules
 from ..data.digests import same_data
 from ..store.checkpoints import Checkpoints
 from ..store.directory import RunDirectory
-from ..store.export import WEIGHTS
+from ..store.export import WEIGHTS, is_export
 from ..store.fingerprint import concealed
 from trainlab.engine.store.identity import (
     Change,
@@ -96,7 +96,7 @@ def read_start(source: Path) -> tuple[dict[str, Any], list[str]]:
     """The weights that `init_from` names, and the buffers among them whose shape came from training."""
     if not source.exists():
         raise FileNotFoundError(f"init_from={source} does not exist. Give a run's folder or a weights file.")
-    file = source / WEIGHTS if (source / WEIGHTS).is_file() and not (source / "run.json").exists() else source
+    file = source / WEIGHTS if is_export(source) else source
     if not file.is_dir():
         return read_weights_file(file), []
     return RunReader(source).weights(), RunDirectory(source).record()["recipe"].get("reshaped", [])

@@ -104,7 +104,7 @@ def _borrowed(run: RunReader, known: Setup | None, into: Any, checkpoint: _Check
         moved = [helpers[name] for name in checkpoint.helpers if name in helpers]
         with returned_to_its_place(recipe), without_trace(recipe, also=moved):
             if not is_loaded:
-                with_weights(checkpoint.weights, run.directory.record()["recipe"], run.path, recipe)
+                with_weights(checkpoint.weights, run.directory.record()["recipe"], run.path, recipe, with_assets=False)
             checkpoint.weights.clear()  # the recipe has them now
             _load_helpers(run, checkpoint, recipe)
             for name, parameter in recipe.named_parameters():

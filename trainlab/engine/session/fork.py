@@ -14,10 +14,11 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from ...builtin import builtin_behind
 from ..base.config import nearest
 from ..base.files import append_text, read_json, sync, whole_folder, write_json
 from ..contract.settings import Default, Settings, settings_at
-from .arguments import Setup, builtin_of, checked_job, rebuild, with_changes
+from .arguments import Setup, checked_job, rebuild, with_changes
 from ..store.checkpoints import Checkpoints
 from ..store.directory import RunDirectory, put_back, refuse_fit_over_launch, set_aside, step_folders
 from ..store.history import append_start, row_line
@@ -90,7 +91,7 @@ def prepare_fork(
     parent: RunReader, known: Setup | None, out: str | os.PathLike[str], which: str | int, changes: dict[str, Any]
 ) -> Setup:
     """Fill `out` from the parent, unless an earlier call has. Returns the call of `fit` that trains it."""
-    builtin, own = builtin_of(parent), {"recipe", "train", "valid", "loss"}
+    builtin, own = builtin_behind(parent.directory.record()["recipe"]), {"recipe", "train", "valid", "loss"}
     own |= {field.name for field in fields(builtin.module("config").Config)} if builtin else set()
     arguments = Settings.__annotations__.keys() - {"auto_micro_batch", "saves_by_time"}
     arguments |= {"epochs", "wait", "overwrite", "allow_changes", "callbacks", "time_limit", *_PLACE}

@@ -20,6 +20,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from ... import __version__
+from ...builtin import builtin_base, builtin_behind
 from ..base.config import listing, printable
 from ..base.files import remove_folder, whole_folder, write_json
 from ..base.presets import Preset
@@ -27,7 +28,6 @@ from ..contract.callbacks import Callback, PatientCallback, describe_callbacks
 from ..contract.modules import model_of
 from ..contract.recipe import Recipe, modifications, overrides
 from ..contract.settings import FREE_TO_CHANGE, settings_at
-from .arguments import builtin_of
 from trainlab.engine.session.comparing import (
     compare_with_run,
     data_change,
@@ -38,6 +38,7 @@ from trainlab.engine.session.comparing import (
 )
 from ..store.checkpoints import Base, Checkpoints, DamagedCheckpoint
 from ..store.directory import FORMAT, set_aside
+from ..store.export import described_at
 from trainlab.engine.store.identity import (
     Change,
     config_of,
@@ -170,8 +171,8 @@ def _refusal(job: Job, changes: list[Change]) -> ValueError:
 def _preset_advice(job: Job, changes: list[Change]) -> str:
     """The name of the run's own preset, if this call used another one and that explains any of the `changes`."""
     run = RunReader(job.directory.path)
-    builtin, own = builtin_of(run), run.preset
-    if builtin is None or own is None or own == _preset_of(job) or type(job.recipe).__name__ != builtin.class_name:
+    builtin, own = builtin_behind(run.directory.record()["recipe"]), run.preset
+    if builtin is None or own is None or own == _preset_of(job) or builtin_base(type(job.recipe)) != builtin:
         return ""
     if not own.agreements(run.directory.record()) & {change.what for change in changes}:
         return ""
@@ -201,6 +202,7 @@ def _start_afresh(job: Job, plan: Plan, overwrite: bool) -> None:
     ]
     if start is not None:
         plan.messages.append(_initialise(job, *start))
+    plan.warnings += _lost_statistics(job) if start is None else _other_function(job)
     reasons = {why for name, why in still_trained.items() if start is None or name not in start[0]}
     plan.warnings += [f"{why} Build it afresh for a clean start." for why in sorted(reasons)]
 
@@ -244,6 +246,34 @@ def _fitting_start(job: Job, source: Path) -> tuple[dict[str, Any], list[str]]:
         lines = "".join(f"\n  {line}" for line in unmatched)
         raise ValueError(printable(f"No tensor of init_from={source} fits the recipe by name and shape:{lines:.2000}"))
     return state, reshaped
+
+
+def _lost_statistics(job: Job) -> list[str]:
+    """A warning if the data comes from a method's `experiment`, and the recipe lacks what that measured on it."""
+    if _preset_of(job) or not builtin_base(type(job.recipe)):
+        return []
+    buffers, name = dict(job.recipe.named_buffers()), type(job.recipe).__name__
+    measured = {key: buffers[key] for key in getattr(job.train, "measured_buffers", ()) if key in buffers}
+    if not (blank := [key for key, values in measured.items() if not values.any() or (values == 1).all()]):
+        return []
+    return [
+        f"This {name} lacks the statistics that experiment measured on the data ({listing(blank)}), since a config "
+        f"does not hold them. To have them, let experiment build it: experiment(..., recipe={name})."
+    ]
+
+
+def _other_function(job: Job) -> list[str]:
+    """A warning if the weights of `init_from` fit a built-in recipe whose config makes them compute something else."""
+    start, builtin = described_at(job.settings.init_from), builtin_base(type(job.recipe))
+    if builtin is None or builtin != builtin_behind(start):
+        return []
+    ours, theirs = config_of(job.recipe) or {}, builtin.fixed_by(start)
+    if not (others := [f"{name}={value!r}" for name, value in theirs.items() if ours.get(name) != value]):
+        return []
+    return [
+        f"{job.settings.init_from} has {listing(others)}, and this recipe has not, so the same weights compute "
+        "something else here. Unless that is meant, give init_from to experiment, which takes these over."
+    ]
 
 
 def _initialise(job: Job, state: dict[str, Any], reshaped: list[str]) -> str:
@@ -302,8 +332,14 @@ def _recorded_preset(job: Job, plan: Plan, earlier: dict[str, Any]) -> dict[str,
 def _described(job: Job, earlier: dict[str, Any]) -> dict[str, Any]:
     """What it takes to load the recipe. A built-in one stays modified once it has been."""
     cls, before = type(model_of(job.recipe)), earlier.get("recipe", {})
-    modified = {*before.get("modified", []), *(modifications(job.recipe) if is_builtin(job.recipe) else ())}
-    unusual = {"modified": sorted(modified), "reshaped": list(job.reshaped)}
+    base, is_stock = builtin_base(cls), is_builtin(job.recipe)
+    is_its_config = is_stock or (base and _preset_of(job))  # a subclass that `experiment` built from the config alone
+    modified = {*before.get("modified", []), *(modifications(job.recipe) if is_its_config else ())}
+    unusual: dict[str, Any] = {"modified": sorted(modified), "reshaped": list(job.reshaped)}
+    if base:
+        origin = before or described_at(job.settings.init_from)
+        unusual["base"] = None if is_stock else base.name
+        unusual["imported"] = origin.get("imported") if builtin_behind(origin) == base else None
     described = {"module": cls.__module__, "class": cls.__name__, "config": config_of(job.recipe)}
     return described | {key: names for key, names in unusual.items() if names}
 

@@ -11,14 +11,14 @@ import difflib
 import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, is_dataclass
+from dataclasses import MISSING, asdict, dataclass, fields, is_dataclass
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from ...builtin import find_builtin
+from ...builtin import builtin_base, find_builtin
 from ..base.config import printable
 from ..base.files import read_json, write_json
 from ..base.seeds import OwnGenerators
@@ -70,6 +70,18 @@ def fingerprint(recipe: Recipe, settings: Settings) -> Fingerprint:
     return found
 
 
+def _config_defaults(recipe: Recipe) -> dict[str, str]:
+    """The facts that a built-in recipe's config has by default.
+
+    The default of a new field is what trainlab did before the field existed, so a run that lacks it has that value.
+    """
+    config = getattr(recipe, "config", None)
+    if builtin_base(type(recipe)) is None or not is_dataclass(config):
+        return {}
+    defaults = {field.name: field.default for field in fields(config) if field.default is not MISSING}
+    return {f"config.{name}": repr(value) for name, value in json.loads(json.dumps(defaults, default=repr)).items()}
+
+
 def identify(recipe: Recipe, train: Source, valid: Any, settings: Settings) -> dict[str, Any]:
     facts = {name: value for name, value in settings.record().items() if name not in (*FREE_TO_CHANGE, "steps")}
     if has_varying_batches(train):
@@ -92,7 +104,9 @@ def identify(recipe: Recipe, train: Source, valid: Any, settings: Settings) -> d
     if not is_builtin(recipe) and not isinstance(recipe, ModuleRecipe):
         found.visit_recipe(recipe, VALIDATION_METHODS)
     validation = {name: code for name, code in found.code.items() if name not in identity["code"]}
-    return {"facts": {name: repr(value) for name, value in facts.items()}, **identity, "validation": validation}
+    facts = {name: repr(value) for name, value in facts.items()}
+    at_default = [name for name, value in _config_defaults(recipe).items() if facts[name] == value]
+    return {"facts": facts, **identity, "validation": validation, "at_default": at_default}
 
 
 def read_identity(file: Path) -> dict[str, Any]:
@@ -206,10 +220,12 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Change]:
         for name, code in new["code"].items()
         if name in old["code"] and not same_function(old["code"][name], code)
     ]
+    newer_fields = set(new.get("at_default", ())) - old["facts"].keys()
+    ignored = newer_fields.union(old.get("struck", []))
     changes += [
         Change(name, old["facts"].get(name, "(none)"), new["facts"].get(name, "(none)"))
         for name in {**old["facts"], **new["facts"]}
-        if old["facts"].get(name) != new["facts"].get(name) and name not in old.get("struck", [])
+        if old["facts"].get(name) != new["facts"].get(name) and name not in ignored
     ]
     shown = {f"self.{change.what}" for change in changes}
     return changes + [change for change in differing_values(old["values"], new["values"]) if change.what not in shown]

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from torch import nn
 
-from ...builtin import find_builtin
+from ...builtin import builtin_behind
 from ..base.config import printable
 from ..base.devices import Device, choose_devices
 from ..base.presets import Preset
@@ -119,7 +119,7 @@ class RunRecords:
     def preset(self) -> Preset | None:
         """A built-in recipe's preset as it was when this run began, which its `experiment` takes as `preset`."""
         record = self.directory.record()
-        builtin = find_builtin(record["recipe"]["module"], record["recipe"]["class"])
+        builtin = builtin_behind(record["recipe"])
         return builtin.module("config").presets.of_run(record) if builtin else None
 
     @property
@@ -233,11 +233,12 @@ class RunReader(RunRecords):
         *,
         ema: float | None = None,
         ema_length: float | None = None,
-        into: nn.Module | None = None,
+        into: nn.Module | type | None = None,
         device: Device | None = None,
     ) -> Any:
         """The recipe with the chosen weights, in evaluation mode. A recipe of your own needs `into=MyRecipe()`.
 
+        For a subclass of a built-in recipe, the class itself will do.
         Without `device`, a recipe that you pass stays where it is, and one that is built here is on the CPU.
         """
         place = None if device is None else choose_devices(device)[0]

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from ...blocks.flow import Velocity, flow_path, guided, solve
 from ...blocks.layers import too_big_for_previews
+from ...blocks.metrics import frechet, gaussian
 from ...blocks.resampling import resize
 from ...engine.base.extras import need
 from ...engine.contract.previews import Image, Preview
@@ -26,7 +27,6 @@ from ...engine.data.loading import to_device
 from .config import Config, config_from
 from .encoder import Encoder, Tower
 from .frozen import Frozen, pixels_of, saved_autoencoder
-from .metrics import frechet, gaussian
 from .objective import SIGMA, contrastive_term, flow_term, prior_term, swap_targets, times_from
 from .velocity import VelocityNetwork
 

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...blocks.commands import seeded
+from ...blocks.metrics import Gaussian, RunningGaussian, frechet, psnr
 from ...blocks.resampling import resize
 from ...blocks.vision import vision_model
 from ...engine.base.processes import Group
@@ -23,14 +24,10 @@ from ...engine.data.order import Examples
 from ...engine.launch.batches import map_batches
 from ...engine.train.validation import WeightedMeans
 from trainlab.recipes.image.metrics import (
-    Gaussian,
-    RunningGaussian,
     digit_accuracy,
     edit_accuracy,
-    frechet,
     inception,
     possible_edits,
-    psnr,
     require_same_features,
 )
 from .recipe import Batch, FlowInOne
