@@ -20,6 +20,7 @@ from trainlab.cli.main import main
 from trainlab.cli.options import options_of
 
 RECORD = Path(__file__).with_name("public.json")
+BLOCKS_PAGE = Path(__file__).parents[1] / "docs" / "blocks.md"  # its tables say which blocks are supported
 RECIPES = ("segmentation", "text", "speech", "image", "portrait")
 
 
@@ -49,7 +50,12 @@ def public():
                 found[f"tl.{name}.{member}"] = (
                     [] if isinstance(value, property) else arguments_of(getattr(thing, member))
                 )
+    for section in re.split(r"^## ", BLOCKS_PAGE.read_text(), flags=re.MULTILINE)[1:]:
+        module = import_module(section.split("`")[1])
+        for name in re.findall(r"^\| `(\w+)\(", section, flags=re.MULTILINE):
+            found[f"{module.__name__}.{name}"] = arguments_of(getattr(module, name))
     for recipe in RECIPES:
+        found[f"trainlab import {recipe}"] = flags_in_help("import", recipe)
         commands = import_module(f"trainlab.recipes.{recipe}.commands")
         for name in (
             name for name in ("experiment", "check", "prepare", "evaluate", "sample") if hasattr(commands, name)

@@ -33,7 +33,7 @@ def gaussian_velocity(x: Tensor, t: Tensor, sigma: float) -> Tensor:
 
 # %% ../../nbs/blocks/06_flow.ipynb #6f6c7eb1
 def solve(velocity: Velocity, x: Tensor, steps: int, solver: Solver = "euler", spacing: Spacing = "even") -> Tensor:
-    """Carry `x` from time 0 to 1."""
+    """`x` carried along `velocity` from time 0 to 1, in so many `steps`."""
 
     def at(x: Tensor, t: float) -> Tensor:
         return velocity(x, x.new_full((len(x),), t))
@@ -50,6 +50,7 @@ def solve(velocity: Velocity, x: Tensor, steps: int, solver: Solver = "euler", s
 
 # %% ../../nbs/blocks/06_flow.ipynb #b46baae6
 def guided(conditional: Velocity, null: Velocity, strength: float) -> Velocity:
+    """The `conditional` velocity, moved away from the `null` one by `strength` times their difference."""
     if not strength:
         return conditional
     return lambda x, t: torch.lerp(null(x, t), conditional(x, t), 1 + strength)

@@ -26,6 +26,7 @@ def time_features(t: Tensor, width: int) -> Tensor:
 
 # %% ../../nbs/blocks/00_layers.ipynb #34ec0367
 def zeroed(layer: M) -> M:
+    """The same layer, with all its parameters set to zero."""
     for parameter in layer.parameters():
         nn.init.zeros_(parameter)
     return layer
@@ -40,14 +41,17 @@ def scrambled(model: M, deviation: float = 0.1) -> M:
 
 
 def count_parameters(model: nn.Module) -> int:
+    """How many numbers the model's parameters hold, frozen ones included."""
     return sum(parameter.numel() for parameter in model.parameters())
 
 # %% ../../nbs/blocks/00_layers.ipynb #24e5674a
 def modulate(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    """`x * (1 + scale) + shift`, in one operation."""
     return torch.addcmul(shift, x, 1 + scale)
 
 # %% ../../nbs/blocks/00_layers.ipynb #4cc91571
 def maybe_checkpoint(wanted: bool, block: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """`block(*inputs)`. If that is `wanted`, its activations are not kept for the backward pass."""
     return checkpoint(block, *inputs, use_reentrant=False) if wanted and torch.is_grad_enabled() else block(*inputs)
 
 # %% ../../nbs/blocks/00_layers.ipynb #1055efc8
