@@ -90,7 +90,7 @@ def test_a_network_with_only_a_forward_trains_and_opens_in_every_way(data, tmp_p
     assert all(evaluate(run.path, samples=1, guidance=2, into=into) == scores for into in (OwnNetwork, mine))
     assert run.previews() and sample(run.path, tmp_path / "said", into=OwnNetwork)["examples"] == 1
     assert run.load(into=mine).codebook.digest == setup.recipe.codebook.digest and mine.net.words.num_embeddings == 4
-    made = run.predict(lambda model, batch: model.generate(batch), setup.valid)
+    (made,) = run.predict(lambda model, batch: model.generate(batch), setup.valid)
     assert [mel.shape for mel in made] == [setup.valid[0]["mel"].shape]
 
 

@@ -6,10 +6,10 @@ from typing import Any
 from unittest import mock
 
 import torch
+from parity_checks.cases import Case, Comparison
 from torch import Tensor
 
 import trainlab as tl
-from parity_checks.cases import Case, Comparison
 from trainlab.blocks.flow import Velocity
 from trainlab.recipes.speech.importing import convert, import_checkpoint
 from trainlab.recipes.speech.recipe import Speech

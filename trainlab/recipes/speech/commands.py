@@ -139,6 +139,18 @@ def experiment(
     return experiment_of(made, ordered, valid or None, settings, presets.find(preset), measured=("mean", "deviation"))
 
 # %% ../../../nbs/recipes/speech/16_commands.ipynb #00478696
+def _require_known_tokens(clips: Clips, opened: OpenedRun) -> None:
+    """Prepared data may have been checked against a larger vocabulary than the model's."""
+    known = opened.recipe.vocabulary
+    if (clips.record["reading"]["vocabulary"] or 10_000) <= known:
+        return
+    if (largest := max(int(clips.tokens(clip).max()) for clip in clips.split("all"))) >= known:
+        raise ValueError(
+            f"{clips.source} has the token {largest}, and {opened.path} knows only 0 to {known - 1}. "
+            "Give data with tokens of the kind that it was trained on."
+        )
+
+
 def _clips_of(opened: OpenedRun, **changes: Any) -> Clips:
     """The run's own clips, or those that were named, which are read with `changes` and given the run's tokens."""
     config, book, source = opened.config, opened.recipe.codebook, opened.source
@@ -155,12 +167,8 @@ def _clips_of(opened: OpenedRun, **changes: Any) -> Clips:
         clips = open_clips(source, reading, book)
     if Reading(**clips.record["reading"]).mels != config.mels:
         raise ValueError(f"{source} was prepared with other mel settings than {opened.path}. Give the recordings.")
-    if not book and (clips.record["reading"]["vocabulary"] or 10_000) > (known := opened.recipe.vocabulary):
-        if (largest := max(int(clips.tokens(clip).max()) for clip in clips.split("all"))) >= known:
-            raise ValueError(
-                f"{source} has the token {largest}, and {opened.path} knows only 0 to {known - 1}. "
-                "Give data with tokens of the kind that it was trained on."
-            )
+    if not book:
+        _require_known_tokens(clips, opened)
     if book and not clips.codebook:
         raise ValueError(
             f"{source} was prepared with tokens of its own, and {opened.path} has others. Give the recordings."
