@@ -23,9 +23,9 @@ from trainlab.blocks.commands import (
     evenly,
     output_folder,
     require_split,
-    seeded,
     unused_names,
 )
+from ...blocks.experiments import build_recipe, experiment_of, inherited
 from ...blocks.files import SYNTHETIC, Location, absolute, is_synthetic
 from ...engine.base.config import say, whole_number
 from ...engine.base.presets import Preset
@@ -34,7 +34,7 @@ from ...engine.contract.previews import to_pixels
 from ...engine.session.experiment import Experiment
 from ...engine.session.run import Run
 from .cases import Case, check_patients_apart
-from .config import presets
+from .config import Config, presets
 from .data import Collection, MaskExamples, digest_of, prepare_image, read_collection
 from .layouts import list_cases, walk
 from .recipe import Segmentation, sheet
@@ -47,16 +47,19 @@ def experiment(
     preset: str | Preset = "demo",
     seed: int = 0,
     init_from: Location | None = None,
+    *,
+    recipe: type[Segmentation] | None = None,
     **changes: Any,
 ) -> Experiment:
     """The recipe, its data and its settings. `changes` are fields of `Config`.
 
     data: a folder or NPZ file in one of the known layouts; by default, synthetic lesions
     preset: demo or paper
+    recipe: your subclass of Segmentation, to build in its place
     """
+    changes = inherited(init_from, "segmentation", changes)
     config, settings = presets.apply(preset, changes, variant="synthetic" if is_synthetic(data) else None)
-    if config.classes:
-        raise ValueError("classes needs labels, which no layout has. Use Segmentation(config) with your own data set.")
+    _require_label(config)
     collection = read_collection(data, config.uneven_readers)
     collection.require_whole()
     check_patients_apart([case for case, _ in collection.items])
@@ -68,17 +71,25 @@ def experiment(
             prepare_image(case, config.image_size, config.channels)  # raises, with the file's name
     say(_describe(collection))
 
-    with seeded(seed, "initial weights"):
-        recipe = Segmentation(config)
+    made = build_recipe(recipe, Segmentation, seed, config)
     if config.standardize:
         mean, square = np.mean([facts.moments[:2] for _, facts in collection.split("train")], axis=0)
-        recipe.image_mean.fill_(mean)
-        recipe.image_std.fill_(max(square - mean**2, 1e-12) ** 0.5)
+        made.image_mean.fill_(mean)
+        made.image_std.fill_(max(square - mean**2, 1e-12) ** 0.5)
     sizes = (config.image_size, config.channels, config.strategy)
     train = MaskExamples(collection, "train", *sizes, augment=config.augment)
     valid = MaskExamples(collection, "val", *sizes, with_readers=True)
-    recipe.preset = presets.find(preset)
-    return Experiment(recipe, train, valid if len(valid) else None, settings | {"seed": seed, "init_from": init_from})
+    settings |= {"seed": seed, "init_from": init_from}
+    measured = ("image_mean", "image_std") if config.standardize else ()
+    return experiment_of(made, train, valid if len(valid) else None, settings, presets.find(preset), measured=measured)
+
+
+def _require_label(config: Config) -> None:
+    if config.classes and config.label is None:
+        raise ValueError(
+            f"classes={config.classes} needs labels, which no layout has. Give all images one class with --label, or "
+            "use Segmentation(config) with your own data set."
+        )
 
 
 def _describe(collection: Collection) -> str:
@@ -102,6 +113,14 @@ def check(data: Location | None = None, preset: str | Preset = "demo", uneven_re
     return {"examples": len(collection.items), "skipped": skipped, "stats": collection.stats()}
 
 # %% ../../../nbs/recipes/segmentation/14_commands.ipynb #15f91213
+def _open(
+    run: Run | Location, data: Location | None, which: str, ema: float | None, into: Any, **changes: Any
+) -> OpenedRun:
+    opened = OpenedRun(run, data, which, ema, method="segmentation", into=into, **changes)
+    _require_label(opened.config)
+    return opened
+
+
 def _collection_of(opened: OpenedRun) -> Collection:
     """The data that was named, or else the run's own, provided that it is still the same."""
     is_own_synthetic = opened.data is None and opened.source == SYNTHETIC
@@ -117,7 +136,7 @@ def _cases_of(collection: Collection, split: str) -> list[Case]:
 
 # %% ../../../nbs/recipes/segmentation/14_commands.ipynb #b6a054b5
 def evaluate(
-    run: Run,
+    run: Run | Location,
     data: Location | None = None,
     *,
     split: Split = "test",
@@ -130,8 +149,10 @@ def evaluate(
     seed: int = 0,
     limit: int | None = None,
     processes: int = 1,
+    label: int | None = None,
+    into: Any = None,
 ) -> dict[str, Any]:
-    """Score a run on held-out images, beside two trivial baselines.
+    """Score a run or an export on held-out images, beside two trivial baselines.
 
     data: by default, the data that the run was trained on
     split: which images
@@ -141,14 +162,16 @@ def evaluate(
     sampler: by default the run's, as are respacing and eta
     limit: score at most so many images, evenly spaced
     processes: how many share the work, each with its own GPU; the scores do not depend on it
+    label: for a model with classes, the class of all the images
+    into: for a run of your own subclass, that class or an instance of it
     """
     samples, seed = whole_number("samples", samples, 1), whole_number("seed", seed, 0)
-    opened = OpenedRun(run, data, which, ema, sampler=sampler, respacing=respacing, eta=eta)
+    opened = _open(run, data, which, ema, into, sampler=sampler, respacing=respacing, eta=eta, label=label)
     collection = _collection_of(opened)
     cases = _at_most(_cases_of(collection, split), limit)
     pool = collection.split("train") or collection.items
     scores = opened.on_ranks(partial(score, opened.recipe, cases, pool, samples, seed), processes, seed, "evaluate")
-    return opened.report(scores, collection.source, split, len(cases), samples=samples)
+    return opened.report(scores, collection.source, split, len(cases), baselines=scores["baseline"], samples=samples)
 
 
 def _at_most(cases: list[Case], limit: int | None) -> list[Case]:
@@ -192,7 +215,7 @@ def _overview_row(case: Case, image: Tensor, ensemble: Ensemble, side: int) -> l
 
 # %% ../../../nbs/recipes/segmentation/14_commands.ipynb #39fd525b
 def sample(
-    run: Run,
+    run: Run | Location,
     out: Location,
     *,
     data: Location | None = None,
@@ -206,6 +229,8 @@ def sample(
     seed: int = 0,
     limit: int | None = None,
     processes: int = 1,
+    label: int | None = None,
+    into: Any = None,
 ) -> dict[str, Any]:
     """Write sampled masks, their mean and an uncertainty map for each image.
 
@@ -214,8 +239,11 @@ def sample(
     split: which images of a data set; by default test
     samples: masks per image; by default the run's ensemble
     processes: how many share the work, each with its own GPU; the files do not depend on it
+    label: for a model with classes, the class of all the images
+    into: for a run of your own subclass, that class or an instance of it
     """
-    opened = OpenedRun(run, data, which, ema, sampler=sampler, respacing=respacing, eta=eta, ensemble=samples)
+    changes = dict(sampler=sampler, respacing=respacing, eta=eta, label=label, ensemble=samples)
+    opened = _open(run, data, which, ema, into, **changes)
     recipe, config, folder = opened.recipe, opened.config, absolute(out)
     if data is None or is_synthetic(data):
         cases = _cases_of(_collection_of(opened), split or "test")

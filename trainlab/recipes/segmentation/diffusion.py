@@ -72,7 +72,15 @@ class Diffusion:
 
     @classmethod
     def named(cls, schedule: str, timesteps: int) -> Self:
-        return cls((1 - make_betas(schedule, timesteps)).cumprod(0), torch.arange(timesteps, device="cpu"))
+        return cls.from_betas(make_betas(schedule, timesteps))
+
+    @classmethod
+    def from_betas(cls, betas: Tensor) -> Self:
+        """The diffusion that adds noise of variance `betas[t]` in step t."""
+        betas = torch.as_tensor(betas, dtype=torch.float64, device="cpu")
+        if betas.ndim != 1 or len(betas) < 2 or not ((betas > 0) & (betas < 1)).all():
+            raise ValueError("betas must be a row of two or more numbers, each above 0 and below 1. Clamp its ends.")
+        return cls((1 - betas).cumprod(0), torch.arange(len(betas), device="cpu"))
 
     def __len__(self) -> int:
         return len(self.alpha_bar)

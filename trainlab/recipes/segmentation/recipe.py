@@ -11,17 +11,18 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...blocks.layers import too_big_for_previews
+from ...blocks.terms import per_example, weighted_sum
 from ...engine.contract.previews import Image, Preview
 from ...engine.contract.recipe import Loss, Recipe, note_as_stock
 from .config import Config
 from .diffusion import Diffusion
 from .latents import GaussianEncoder
 from .metrics import score
-from .objective import TimeSampler, gaussian_kl, variational_bound
-from .sampling import Ensemble, ddim, ddpm
+from .objective import Prediction, TimeSampler, gaussian_kl, variational_bound
+from .sampling import Ensemble, Predictor, ddim, ddpm
 from .unet import UNet
 
 # %% ../../../nbs/recipes/segmentation/12_recipe.ipynb #be7c4157
@@ -46,6 +47,29 @@ def sheet(images: Tensor, readers: list[Tensor], ensemble: Ensemble) -> Image:
         tiles += [summary.cpu().expand(3, -1, -1) for summary in (ensemble.mean[n], 4 * ensemble.variance[n])]
     return Image(torch.stack(tiles), columns=len(tiles) // len(images), caption=SHEET_CAPTION)
 
+# %% ../../../nbs/recipes/segmentation/12_recipe.ipynb #e9721e4d
+def _checked(terms: Mapping[str, Tensor], examples: int) -> dict[str, Tensor]:
+    if "total" in terms:
+        raise ValueError("loss_terms returned a term called total, which is the name of their sum. Rename it.")
+    means = {name: per_example(name, term) for name, term in terms.items()}
+    for name, mean in means.items():
+        if mean.shape not in ((), (examples,)):
+            raise ValueError(
+                f"The loss term {name} has shape {tuple(terms[name].shape)} in a batch of {examples}. "
+                "Return one row for each example, or a scalar such as its .mean()."
+            )
+    return means
+
+# %% ../../../nbs/recipes/segmentation/12_recipe.ipynb #ac56c594
+def _logs(terms: Mapping[str, Tensor], quarter: Tensor, weight: Tensor) -> dict[str, Any]:
+    table = torch.stack([term.detach().expand(len(weight)) for term in terms.values()]) * weight  # (terms, B)
+    quarters = torch.eye(4, device=weight.device)[quarter]  # (B, 4)
+    counts = weight @ quarters
+    means = (table[:, :, None] * quarters).sum(dim=1) / counts
+    logs: dict[str, Any] = dict(zip(terms, table.mean(dim=1), strict=True))
+    per_example = [(n, name) for n, (name, term) in enumerate(terms.items()) if term.ndim]
+    return logs | {f"{name}_q{q}": Loss(means[n, q], counts[q]) for n, name in per_example for q in range(4)}
+
 # %% ../../../nbs/recipes/segmentation/12_recipe.ipynb #77fec224
 class Segmentation(Recipe):
     """Batches are dicts of `image` (B, C, H, W) and `mask` (B, 1, H, W), with `label` (B,) if there are classes."""
@@ -57,28 +81,14 @@ class Segmentation(Recipe):
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config = c = config
-        self.diffusion = Diffusion.named(c.noise_schedule, c.timesteps)
-        self.unet = UNet(
-            (c.channels or 1) + 1,
-            2 if c.learn_sigma else 1,
-            c.width,
-            c.multipliers,
-            blocks=c.blocks,
-            attention=[c.image_size // resolution for resolution in c.attention],
-            heads=c.heads,
-            groups=c.norm_groups,
-            dropout=c.dropout,
-            scale_shift=c.scale_shift,
-            resample_in_blocks=c.resample_in_blocks,
-            classes=c.classes,
-            patch=c.patch,
-            checkpointing=c.checkpointing,
-        )
+        self.diffusion = self.build_schedule()
+        self.unet = self.build_network()
         if c.kl_weight:
-            self.prior, self.posterior = (
-                GaussianEncoder(c.latent_widths, c.latent_dim, c.patch).requires_grad_(c.train_latents) for _ in "pq"
-            )
-        self.times = TimeSampler(c.timesteps, loss_aware=c.timestep_sampler != "uniform")
+            self.prior, self.posterior = self.build_encoder(), self.build_encoder()
+            if not c.train_latents:
+                self.prior.requires_grad_(False)
+                self.posterior.requires_grad_(False)
+        self.times = TimeSampler(len(self.diffusion), loss_aware=c.timestep_sampler != "uniform")
         self.register_buffer("image_mean", torch.zeros(()))
         self.register_buffer("image_std", torch.ones(()))
         note_as_stock(self)
@@ -87,45 +97,89 @@ class Segmentation(Recipe):
     def from_config(cls, config: Mapping[str, Any], assets: Path) -> Self:
         return cls(Config(**config))
 
+    def build_schedule(self) -> Diffusion:
+        """The noise schedule of training and sampling, such as `Diffusion.from_betas(betas)`, of any length."""
+        return Diffusion.named(self.config.noise_schedule, self.config.timesteps)
+
+    def build_network(self) -> nn.Module:
+        """The denoiser: any module with a `forward(x, t, label)` that gives (B, config.out_channels, H, W).
+
+        `x` is (B, config.in_channels, H, W): the image's channels, then the noisy mask. `t` holds the (B,) steps, and
+        `label` the (B,) classes, or None if there are none.
+        """
+        c = self.config
+        return UNet(
+            c.in_channels,
+            c.out_channels,
+            c.width,
+            c.multipliers,
+            blocks=c.blocks,
+            attention=[c.image_size // resolution for resolution in c.attention],
+            heads=c.heads,
+            up_heads=c.up_heads,
+            head_channels=c.head_channels,
+            groups=c.norm_groups,
+            dropout=c.dropout,
+            scale_shift=c.scale_shift,
+            resample_in_blocks=c.resample_in_blocks,
+            classes=c.classes,
+            patch=c.patch,
+            checkpointing=c.checkpointing,
+        )
+
+    def build_encoder(self) -> nn.Module:
+        """The prior, and on a second call the posterior. `forward(image, mask)` gives μ and log σ², each (B, D)."""
+        return GaussianEncoder(self.config.latent_widths, self.config.latent_dim, self.config.patch)
+
     def predict(
         self, image: Tensor, y_t: Tensor, t: Tensor, label: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """The raw output, the mask that it implies, and the variance value if that is learned."""
         c = self.config
+        if label is None and c.label is not None:
+            label = torch.full_like(t, c.label, dtype=torch.long)
         x = torch.cat([(image - self.image_mean) / self.image_std, y_t], dim=1)
-        out = self.unet(x, t * (1000 / c.timesteps) if c.rescale_timesteps else t, label).to(y_t.dtype)
+        out = self.unet(x, t * (1000 / len(self.diffusion)) if c.rescale_timesteps else t, label).to(y_t.dtype)
+        if out.shape[2:] != x.shape[2:] or out.shape[1] < c.out_channels:
+            raise ValueError(
+                f"{type(self.unet).__name__} gave shape {tuple(out.shape)}. With learn_sigma={c.learn_sigma} it must "
+                f"give {(len(x), c.out_channels, *x.shape[2:])}: config.out_channels channels at the input's size."
+            )
         output = out[:, :1]
         y_hat = output if c.target == "mask" else self.diffusion.mask_from_noise(y_t, t, output)
-        return output, y_hat, out[:, 1:] if c.learn_sigma else None
+        return output, y_hat, out[:, 1:2] if c.learn_sigma else None
+
+    def loss_terms(self, batch: Mapping[str, Any], prediction: Prediction) -> dict[str, Tensor]:
+        """The unweighted terms of the loss by name, each a scalar or with a row per example. All are trained on."""
+        c, p, y = self.config, prediction, batch["mask"]
+        terms = {"mse": (p.output - (y if c.target == "mask" else p.noise)).square().mean(dim=(1, 2, 3))}
+        if p.v is not None:
+            terms["vb"] = variational_bound(self.diffusion, y, p.y_t, p.t, p.y_hat, p.v)
+        if c.kl_weight:
+            image = (batch["image"] - self.image_mean) / self.image_std
+            prior = self.prior(image, p.output if c.prior_input == "output" else p.y_hat.clamp(-1, 1))
+            terms["kl"] = gaussian_kl(*self.posterior(image, y), *prior).sum(dim=1)
+        return terms
+
+    def term_weights(self) -> dict[str, float]:
+        """The weights of the loss terms by name. A term that has none here counts once."""
+        c = self.config
+        weights = {"kl": c.kl_weight} if c.kl_weight else {}
+        return weights | ({"vb": len(self.diffusion) / 1000} if c.learn_sigma and c.rescale_learned_sigmas else {})
 
     def terms(self, batch: Mapping[str, Any], t: Tensor, noise: Tensor) -> dict[str, Tensor]:
         """Each term of the loss and their weighted `total`, per example."""
-        c, image, y = self.config, batch["image"], batch["mask"]
-        y_t = self.diffusion.corrupt(y, t, noise)
-        output, y_hat, v = self.predict(image, y_t, t, batch.get("label"))
-        terms = {"mse": (output - (y if c.target == "mask" else noise)).square().mean(dim=(1, 2, 3))}
-        total = terms["mse"]
-        if v is not None:
-            terms["vb"] = variational_bound(self.diffusion, y, y_t, t, y_hat, v)
-            total = total + terms["vb"] * (c.timesteps / 1000 if c.rescale_learned_sigmas else 1)
-        if c.kl_weight:
-            image = (image - self.image_mean) / self.image_std
-            prior = self.prior(image, output if c.prior_input == "output" else y_hat.clamp(-1, 1))
-            terms["kl"] = gaussian_kl(*self.posterior(image, y), *prior).sum(dim=1)
-            total = total + c.kl_weight * terms["kl"]
-        return terms | {"total": total}
+        y_t = self.diffusion.corrupt(batch["mask"], t, noise)
+        prediction = Prediction(t, noise, y_t, *self.predict(batch["image"], y_t, t, batch.get("label")))
+        terms = _checked(self.loss_terms(batch, prediction), len(t))
+        return terms | {"total": weighted_sum(terms, self.term_weights())}
 
     def loss(self, batch: Mapping[str, Any]) -> Loss:
         y = batch["mask"]
         t, weight = self.times.draw(len(y), y.device)
         terms = self.terms(batch, t, torch.randn_like(y))
-        total = terms.pop("total")
-        table = torch.stack(list(terms.values())).detach() * weight  # (terms, B)
-        quartiles = torch.eye(4, device=y.device)[4 * t // self.config.timesteps]  # (B, 4)
-        counts = weight @ quartiles
-        means = (table[:, :, None] * quartiles).sum(dim=1) / counts
-        logs: dict[str, Any] = dict(zip(terms, table.mean(dim=1), strict=True))
-        logs |= {f"{name}_q{q}": Loss(means[n, q], counts[q]) for n, name in enumerate(terms) for q in range(4)}
+        total = terms.pop("total").expand(len(y))
+        logs = _logs(terms, 4 * t // len(self.diffusion), weight)
         return Loss((total * weight).mean(), logs=logs, notes=(t, total.detach()) if self.times.loss_aware else None)
 
     def after_step(self, notes: list[Any]) -> None:
@@ -139,6 +193,18 @@ class Segmentation(Recipe):
         """Cases may have different numbers of readers, so those stay a list."""
         batch = super().collate([{k: v for k, v in item.items() if k != "readers"} for item in items])
         return batch | ({"readers": [item["readers"] for item in items]} if "readers" in items[0] else {})
+
+    def sampler(
+        self, predictor: Predictor, diffusion: Diffusion, noise: Tensor, generator: torch.Generator | None
+    ) -> Tensor:
+        """Turn `noise` (N, 1, H, W) into masks of the same shape, which are later cut at 0.5.
+
+        `diffusion` holds only the steps to visit. `predictor(y_t, t)` gives the predicted mask and the variance value,
+        for (N,) steps `t` taken from `diffusion.original`. Draw any further noise with `generator`.
+        """
+        if self.config.sampler == "ddpm":
+            return ddpm(predictor, diffusion, noise, generator)
+        return ddim(predictor, diffusion, noise, generator, eta=self.config.eta)
 
     @torch.no_grad()
     def sample(
@@ -158,20 +224,32 @@ class Segmentation(Recipe):
             return self.predict(images, y_t, t, labels)[1:]
 
         noise = images.new_empty(len(images), 1, *image.shape[2:]).normal_(generator=generator)
-        arguments = (predictor, self.diffusion.respaced(respacing or c.respacing), noise, generator)
-        y = ddpm(*arguments) if c.sampler == "ddpm" else ddim(*arguments, eta=c.eta)
-        return Ensemble(y.view(len(image), n, *image.shape[2:]))
+        y = self.sampler(predictor, self.diffusion.respaced(respacing or c.respacing), noise, generator)
+        return Ensemble(y.reshape(len(image), n, *image.shape[2:]))
+
+    @torch.no_grad()
+    def generate(
+        self,
+        batch: Mapping[str, Any],
+        n: int | None = None,
+        generator: torch.Generator | None = None,
+        respacing: str | None = None,
+    ) -> Tensor:
+        """(B, n, H, W): `n` samples for each `image` of the batch. The lesion is where a sample is above 0.5."""
+        image, label = batch["image"].to(self.image_mean.device), batch.get("label")
+        label = None if label is None else label.to(image.device)
+        return self.sample(image, n, label, generator=generator, respacing=respacing).values
 
     def previews(self, batch: Mapping[str, Any]) -> dict[str, Preview]:
-        images, n, respacing = (1, 1, "2") if too_big_for_previews(self) else (4, None, None)
+        images, options = (1, dict(n=1, respacing="2")) if too_big_for_previews(self) else (4, dict[str, Any]())
         few = {name: value[:images] for name, value in batch.items()}
-        ensemble = self.sample(few["image"], n, few.get("label"), respacing=respacing)
+        ensemble = Ensemble(self.generate(few, **options))
         return {"masks": sheet(few["image"], list(few.get("readers", few["mask"])), ensemble)}
 
     def evaluate(self, batch: Mapping[str, Any]) -> dict[str, float]:
         if not self.config.valid_samples:
             return {}
-        drawn = self.sample(batch["image"], self.config.valid_samples, batch.get("label")).masks
+        drawn = Ensemble(self.generate(batch, n=self.config.valid_samples)).masks
         truth = batch.get("readers", batch["mask"])
         scores = [score(s.cpu().numpy(), y.cpu().numpy()) for s, y in zip(drawn, truth, strict=True)]
         return {name: sum(one[name] for one in scores) / len(scores) for name in ("ged", "hm_iou")}

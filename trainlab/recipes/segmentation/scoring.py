@@ -43,7 +43,7 @@ def map_samples(
         chunk, found = cases[start : start + at_once], []
         generator = torch.Generator(device).manual_seed(derive_seed(seed, "masks", start) if start else seed)
         images, sizes = zip(*(prepare_image(c, config.image_size, config.channels or 1) for c in chunk), strict=True)
-        values = recipe.sample(torch.stack(images).to(device), n, generator=generator).values.cpu()
+        values = recipe.generate({"image": torch.stack(images).to(device)}, n=n, generator=generator).float().cpu()
         for k, case in enumerate(chunk):
             brightness = float((images[k].mean() - recipe.image_mean) / recipe.image_std)
             resized = F.interpolate(values[k][None], sizes[k], mode="bilinear", antialias=True)

@@ -76,6 +76,8 @@ class UNet(nn.Module):
         blocks: int = 2,
         attention: Sequence[int] = (),
         heads: int = 1,
+        up_heads: int | None = None,
+        head_channels: int | None = None,
         groups: int = 32,
         dropout: float = 0.0,
         scale_shift: bool = False,
@@ -91,9 +93,12 @@ class UNet(nn.Module):
         self.label = nn.Embedding(classes, 4 * width) if classes else None
         residual = partial(Residual, time=4 * width, groups=groups, dropout=dropout, scale_shift=scale_shift)
 
-        def block(before: int, after: int, level: int) -> Stage:
+        def attend(channels: int, heads: int) -> Attention:
+            return Attention(channels, channels // head_channels if head_channels else heads, groups)
+
+        def block(before: int, after: int, level: int, heads: int) -> Stage:
             attends = patch * 2**level in attention
-            return Stage([residual(before, after, resize=nn.Identity()), *[Attention(after, heads, groups)] * attends])
+            return Stage([residual(before, after, resize=nn.Identity()), *[attend(after, heads)] * attends])
 
         channels = width * multipliers[0]
         self.down, skips = nn.ModuleList([Stage([_conv3(inputs * patch**2, channels)])]), [channels]
@@ -103,16 +108,16 @@ class UNet(nn.Module):
                 self.down.append(Stage([pool or _conv3(channels, channels, stride=2)]))
                 skips.append(channels)
             for _ in range(blocks):
-                self.down.append(block(channels, width * multiplier, level))
+                self.down.append(block(channels, width * multiplier, level, heads))
                 skips.append(channels := width * multiplier)
 
         plain = partial(residual, channels, channels, resize=nn.Identity())
-        self.middle = Stage([plain(), Attention(channels, heads, groups), plain()])
+        self.middle = Stage([plain(), attend(channels, heads), plain()])
 
         self.up = nn.ModuleList()
         for level, multiplier in reversed(list(enumerate(multipliers))):
             for _ in range(blocks + 1):
-                self.up.append(stage := block(channels + skips.pop(), width * multiplier, level))
+                self.up.append(stage := block(channels + skips.pop(), width * multiplier, level, up_heads or heads))
                 channels = width * multiplier
             if level and resample_in_blocks:
                 stage.append(residual(channels, channels, resize=nn.Upsample(scale_factor=2)))
