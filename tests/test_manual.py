@@ -14,6 +14,7 @@ import PIL.Image
 import pytest
 import soundfile
 from test_portrait import TINY, write_folders
+from test_segmentation_research import write_cimd_results
 from toys import under_way
 
 import trainlab as tl
@@ -60,6 +61,7 @@ def write_pictures(*folders):
 def write_data(page):
     if page == "segmentation":
         write_pictures("PATH/images", "PATH/mask-A", "PATH/mask-B"), write_pictures("NEW_IMAGES")
+        write_cimd_results(Path("results"))
     elif page == "text":
         Path("plays.txt").write_text("To be, or not to be: that is the question.\n" * 60)
     elif page == "speech":
@@ -84,6 +86,8 @@ def flags(values):
 
 BRIEF = {
     ("train", "segmentation"): ["--respacing=2"],
+    ("import", "segmentation"): ["--norm-groups=2"],
+    ("eval", "segmentation"): ["--samples=2"],
     ("train", "text"): ["--sample-steps=2", "--blocks=1"],
     ("eval", "text"): ["--samples=4", "--draws=1"],
     ("train", "speech"): ["--clusters=4", "--sample-steps=1"],

@@ -24,6 +24,9 @@ SMALL = {
     "ddpm": dict(steps=2, size=4, width=8),
     "lora": dict(steps=6, model_name="tiny"),
     "sweep": dict(steps=5, rates=[0.001, 0.01]),
+    "change_a_method": dict(
+        steps=2, seeds=[0, 1], image_size=8, samples=2, images_to_score=2, changes=dict(multipliers=[1], respacing="2")
+    ),
     "segmentation": dict(data="synthetic", steps=10, images_to_score=2),
     "text": dict(data="python-reference", steps=10, samples=4, rows_to_score=8),
     "speech": dict(data="synthetic", steps=4, clips_to_score=2),
@@ -33,7 +36,7 @@ SMALL = {
     ),
 }
 
-TUTORIALS = ("ddpm", "lora", "first_recipe", "gan", "finetune", "sweep")
+TUTORIALS = ("ddpm", "lora", "first_recipe", "gan", "finetune", "sweep", "change_a_method")
 
 RECIPE = """
 class Toy(tl.Recipe):
