@@ -139,8 +139,8 @@ def convert(tensors: Mapping[str, Tensor], file: Location, **given: Any) -> Segm
     values = AUTHORS | PUBLISHED | {"learn_sigma": outputs == 2} | given | sizes
     if outputs > 2 or sizes["channels"] < 1:
         raise ValueError(
-            f"{file} is not a checkpoint of CIMD: its U-Net takes {sizes['channels'] + 1} channels and gives {outputs}. "
-            "CIMD's takes an image and a mask, and gives 2. Give a file that its authors' training script wrote."
+            f"{file} is not a checkpoint of CIMD: it takes {sizes['channels'] + 1} channels and gives {outputs}. "
+            "CIMD takes an image and a mask, and gives 2. Give a file that its authors' training script wrote."
         )
     if values["learn_sigma"] and outputs == 1:
         raise ValueError(f"{file} has one output channel, so it predicts no variance. Leave out --learn-sigma.")
