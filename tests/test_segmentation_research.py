@@ -15,6 +15,7 @@ from torch import nn
 import trainlab as tl
 from trainlab.blocks.layers import time_features
 from trainlab.recipes.segmentation.commands import evaluate, experiment, sample
+from trainlab.recipes.segmentation.config import presets
 from trainlab.recipes.segmentation.diffusion import Diffusion
 from trainlab.recipes.segmentation.importing import convert, import_checkpoint
 from trainlab.recipes.segmentation.recipe import Segmentation
@@ -299,6 +300,12 @@ def test_a_converted_network_computes_what_the_authors_does(layout, flags):
     theirs = authors_output(tensors, x, shown, label, heads_of, flags.get("attention_order"))
     torch.testing.assert_close(output, theirs[:, :1], rtol=0, atol=1e-5)
     torch.testing.assert_close(v, theirs[:, 1:] if flags.get("learn_sigma", True) else None, rtol=0, atol=1e-5)
+
+
+def test_the_published_depth_needs_no_flag_to_give_the_paper_preset():
+    tensors = authors_tensors(multipliers=(1, 1, 2, 3, 4), blocks=2, attention=(3,))
+    narrow_paper = presets.apply("paper", dict(width=8, norm_groups=2))[0]
+    assert convert(tensors, "model.pt", norm_groups=2).config == narrow_paper
 
 
 def save(tensors, file):
