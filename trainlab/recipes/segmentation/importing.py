@@ -136,7 +136,7 @@ def convert(tensors: Mapping[str, Tensor], file: Location, **given: Any) -> Segm
     size = _image_size(given.get("image_size"), sizes["multipliers"], file)
 
     outputs = conversion.shape("out.2.weight")[0]
-    values = AUTHORS | PUBLISHED | {"learn_sigma": outputs == 2} | given | sizes
+    values: dict[str, Any] = AUTHORS | PUBLISHED | {"learn_sigma": outputs == 2} | given | sizes
     if outputs > 2 or sizes["channels"] < 1:
         raise ValueError(
             f"{file} is not a checkpoint of CIMD: it takes {sizes['channels'] + 1} channels and gives {outputs}. "
@@ -147,9 +147,9 @@ def convert(tensors: Mapping[str, Tensor], file: Location, **given: Any) -> Segm
     if (order := values.pop("attention_order")) not in ("legacy", "new"):
         raise ValueError(f"attention_order={order!r} is not usable. Give 'legacy' or 'new'.")
 
-    config = Config(**values | dict(image_size=size, attention=tuple(size // 2**level for level in attending)))
+    values.update(image_size=size, attention=tuple(size // 2**level for level in attending))
     with seeded(0, "initial weights"):
-        recipe = Segmentation(config)
+        recipe = Segmentation(Config(**values))
     _take_unet(conversion, recipe, order)
     return conversion.load_into(recipe, fresh=("prior.", "posterior.", "image_mean", "image_std"))
 
