@@ -96,7 +96,7 @@ def _sizes(conversion: Conversion, file: Location) -> dict[str, Any]:
     return dict(vocabulary=rows - 2, bins=bins, width=width, heads=heads, depths=depths)
 
 # %% ../../../nbs/recipes/speech/17_importing.ipynb #18885882
-_AS_PUBLISHED = dict(null_rate=0.0, trim=False, min_seconds=0.0, max_seconds=30.0)
+_AS_PUBLISHED: dict[str, Any] = dict(null_rate=0.0, trim=False, min_seconds=0.0, max_seconds=30.0)
 
 
 def convert(tensors: Mapping[str, Tensor], file: Location = "the checkpoint", **changes: Any) -> Speech:
