@@ -10,15 +10,16 @@ from collections import Counter
 from collections.abc import Iterator
 from fractions import Fraction
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, get_type_hints
 
 import numpy as np
 
 from ...blocks.commands import OpenedRun, Split, output_folder, require_split
+from ...blocks.experiments import inherited
 from ...blocks.files import Location, absolute, existing
 from ...blocks.prepared import is_prepared, read_prepared, write_prepared
 from ...blocks.pretrained import model_source
-from ...engine.base.config import real_number, whole_number
+from ...engine.base.config import convert, real_number, whole_number
 from ...engine.base.extras import need
 from ...engine.base.presets import Preset
 from ...engine.base.processes import Group
@@ -31,8 +32,16 @@ from .driving import driven, driver_at, faces_in
 from .helpers import STORED
 from .identities import gallery_for, stored_identity
 from .people import Collection, companion, list_people, read_people
+from .recipe import Portrait
 from .scoring import adaptation_curves, query_pairs, score
-from .stages import one_of, people_to_train_on, stage_of, topology_at, usable_people
+from trainlab.recipes.portrait.stages import (
+    described_start,
+    one_of,
+    people_to_train_on,
+    stage_of,
+    topology_at,
+    usable_people,
+)
 
 # %% ../../../nbs/recipes/portrait/19_commands.ipynb #42ecd6f1
 def check(
@@ -68,44 +77,52 @@ def prepare(out: Location, data: Location, image_size: int = 256) -> dict[str, A
     return check(out) | {"out": str(absolute(out))}
 
 # %% ../../../nbs/recipes/portrait/19_commands.ipynb #e34233a4
+def _require_same_architecture(changes: dict[str, Any], theirs: dict[str, Any], start: Location | None) -> None:
+    for name in changes.keys() & Architecture.__annotations__.keys() & theirs.keys():
+        asked = convert(name, changes[name], get_type_hints(Architecture)[name])
+        wanted = map(model_source, asked.split("|")) if name == "identity" else [np.array(asked, object).tolist()]
+        if theirs[name] not in wanted:
+            raise ValueError(f"{start} has {name}={theirs[name]}, and a stage keeps its start's. Leave {name} out.")
+
+
 def experiment(
     data: Location | None = None,
     preset: str | Preset = "demo",
     seed: int = 0,
     init_from: Location | None = None,
+    *,
+    recipe: type[Portrait] | None = None,
     **changes: Any,
 ) -> Experiment | Stages:
     """One stage's recipe, data and settings, or all three stages. `changes` are fields of `Config`.
 
     data: an NPZ file, or folders of PERSON/imgs/ and PERSON/ldmks/; by default, synthetic faces
     preset: demo or paper
+    recipe: a subclass of Portrait, which every stage then builds
     """
-    config, start = preset_for(preset, changes)[0], None if init_from is None else Run(init_from)
-    if start:
-        asked, theirs = vars(config), start.directory.record()["recipe"]["config"] or {}
-        for name in changes.keys() & Architecture.__annotations__.keys() & theirs.keys():
-            wanted = asked[name].split("|") if name == "identity" else [np.array(asked[name], object).tolist()]
-            if theirs[name] not in [model_source(one) if name == "identity" else one for one in wanted]:
-                raise ValueError(
-                    f"{start.path} has {name}={theirs[name]}, and a stage keeps its start's. Leave {name} out."
-                )
+    start = None if init_from is None else absolute(init_from)
+    described = described_start(start) if start else {}
+    _require_same_architecture(changes, described.get("config") or {}, start)
+    config = preset_for(preset, inherited(start, "portrait", changes), described.get("config"))[0]
 
     def make(stage: str, before: Run | None) -> Experiment:
-        return stage_of(data, preset, seed, config.person, changes | {"stage": stage}, before or start)
+        return stage_of(data, preset, seed, config.person, changes | {"stage": stage}, before or start, recipe)
 
-    return make(config.stage, None) if config.stage else Stages({s: partial(make, s) for s in ("warp", "full", "meta")})
+    if config.stage or "imported" in described:  # a warp stage would move the flow from under a finished decoder
+        return make(config.stage or "full", None)
+    return Stages({stage: partial(make, stage) for stage in ("warp", "full", "meta")})
 
 # %% ../../../nbs/recipes/portrait/19_commands.ipynb #82cb2c66
 def _collection_of(opened: OpenedRun) -> Collection:
     config = opened.config
-    collection = usable_people(opened.source, opened.recipe.generator.topology, config)
+    collection = usable_people(opened.source, opened.recipe.topology, config)
     if opened.data is None:
         opened.require_unchanged(collection.fingerprint(people_to_train_on(collection, config.stage, config.person)))
     return collection
 
 
 def evaluate(
-    run: Run,
+    run: Run | Location,
     data: Location | None = None,
     *,
     split: Split = "test",
@@ -116,6 +133,7 @@ def evaluate(
     ema: float | None = None,
     seed: int = 0,
     processes: int = 1,
+    into: Any = None,
 ) -> dict[str, Any]:
     """Score a run on held-out people, or an adapted one on its person's unused frames, beside simple baselines.
 
@@ -127,8 +145,9 @@ def evaluate(
     which: the checkpoint: last, best or a step
     ema: use the average with this decay rate instead of the raw weights
     processes: how many share the work, each with its own GPU; the scores do not depend on it
+    into: the subclass that the run was trained with, or an instance of it
     """
-    opened = OpenedRun(run, data, which, ema, inner_lr=inner_lr)
+    opened = OpenedRun(run, data, which, ema, method="portrait", into=into, inner_lr=inner_lr)
     recipe, config, collection = opened.recipe, opened.config, _collection_of(opened)
     personal = config.stage == "adapt" and config.person in [person.name for person in collection.people]
     people = [one_of(collection.people, config.person, collection.source)] if personal else collection.split(split)
@@ -137,7 +156,7 @@ def evaluate(
     if adapt_steps := whole_number("adapt_steps", adapt_steps, 0):
         for person in people:
             support_and_query(person)  # refuses somebody with too few frames, before any rank starts
-        if config.warp_weight or (config.perceptual_weight and recipe.refines):
+        if any(recipe.term_weights().get(name) for name in ("warp", "perceptual")):
             recipe.helper("perceptual")  # loaded once, or refused
 
     def scores_on(group: Group) -> tuple[dict[str, Any], np.ndarray | None]:
@@ -145,17 +164,22 @@ def evaluate(
         return scores, adaptation_curves(recipe, gallery, [0, adapt_steps], None, group) if adapt_steps else None
 
     scores, curves = opened.on_ranks(scores_on, processes, seed, "evaluate")
-    scores["baseline"] |= {"before": config.l1_before} if personal else {}
+    baselines = scores.pop("baselines")
+    if personal:
+        scores["baseline"]["before"], baselines["before"] = config.l1_before, {"l1": config.l1_before}
     if curves is not None:
         before, after = curves.T
         scores |= {"l1_adapted": float(after.mean()), "people_helped": int((after < before).sum())}
         scores["baseline"]["before_adapting"] = float(before.mean())
+        baselines["before_adapting"] = {"l1_adapted": float(before.mean())}
     scored = "unused frames" if personal else split
-    return opened.report(scores, collection.source, scored, len(pairs), people=len(people), stage=config.stage)
+    return opened.report(
+        scores, collection.source, scored, len(pairs), baselines, people=len(people), stage=config.stage
+    )
 
 # %% ../../../nbs/recipes/portrait/19_commands.ipynb #0e0b5c61
 def sample(
-    run: Run,
+    run: Run | Location,
     out: Location,
     *,
     source: Location | None = None,
@@ -166,6 +190,7 @@ def sample(
     which: str = "last",
     ema: float | None = None,
     processes: int = 1,
+    into: Any = None,
 ) -> dict[str, Any]:
     """Make a portrait move as a driver does, and write generated.mp4.
 
@@ -176,17 +201,16 @@ def sample(
     motion: take the driver's landmarks as they are, or only their movement, which keeps the source's face shape
     fps: frames a second; by default the driver's, or 25
     processes: how many share the work, each with its own GPU; the video does not depend on it
+    into: the subclass that the run was trained with, or an instance of it
     """
-    opened = OpenedRun(run, data, which, ema)
+    opened = OpenedRun(run, data, which, ema, method="portrait", into=into)
     recipe, config, faceless = opened.recipe, opened.config, list[int]()
     if data is None:
         collection = _collection_of(opened)
         people = collection.split("test") or collection.people
         data, person = opened.source, person or config.person or people[-1].name
-    frames, rate = driver_at(data, person, recipe.generator.topology, config.image_size)
-    portrait = (
-        None if source is None else next(faces_in([existing(source)], recipe.generator.topology, config.image_size))
-    )
+    frames, rate = driver_at(data, person, recipe.topology, config.image_size)
+    portrait = None if source is None else next(faces_in([existing(source)], recipe.topology, config.image_size))
     if source is not None and portrait is None:
         raise ValueError(f"No face was found in source={absolute(source)}. Give a portrait that faces the camera.")
     waiting = next(((n, face) for n, face in enumerate(frames) if face), None)
@@ -203,13 +227,13 @@ def sample(
     identity = None
     if config.identity == STORED:
         file = companion(absolute(source), "id") if source else one_of(list_people(data)[1], person, str(data)).identity
-        identity = stored_identity(file, str(source or data))
+        identity = stored_identity(file, str(source or data), config.unit_identity, config.identity_features)
     else:
         recipe.helper("identity")  # loaded once, or refused, before any rank starts
     need("av", "portrait")
     folder = output_folder(out)
     rate = rate if fps is None else Fraction(real_number("fps", fps, 0, 1000)).limit_denominator(1001)
-    landmarks, file = [recipe.generator.topology.checked(pose) for pose in poses()], folder / "generated.mp4"
+    landmarks, file = [recipe.topology.checked(pose) for pose in poses()], folder / "generated.mp4"
 
     def write(group: Group) -> int:
         made = driven(recipe, portrait or waiting[1], identity, landmarks, motion == "relative", group)

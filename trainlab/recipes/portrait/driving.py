@@ -77,22 +77,25 @@ def driven(
     group: Group | None = None,
 ) -> Iterator[PIL.Image.Image]:
     """The source in each pose; or, if `relative`, moved as the poses move from the first. Rank 0 gets the frames."""
-    topology, size, device = recipe.generator.topology, recipe.config.image_size, recipe.projection.mean.device
+    topology, size, device = recipe.topology, recipe.config.image_size, recipe.projection.mean.device
     still, landmarks, rows = as_view(source, topology, size), list(poses), rows_at_once(recipe)
     with torch.no_grad():
         picture = still["picture"][None].to(device) / 255
         features, identity = (
-            recipe.generator.source(picture),
+            recipe.source_features(picture),
             recipe.identify(picture) if identity is None else identity,
         )
 
+    generate = recipe.generate if features is None else partial(recipe.generate, features=features)
+
+    @torch.no_grad()
     def frames_from(start: int) -> list[np.ndarray]:
         chunk, first = map(topology.checked, landmarks[start : start + rows]), topology.checked(landmarks[0])
         moved = [(still["landmarks"].numpy() + pose - first).clip(-0.5, 1.5) if relative else pose for pose in chunk]
         batch = recipe.collate(
             [pair_of(still, as_view((source[0], pose), topology, size), identity[0].cpu()) for pose in moved]
         )
-        return [to_pixels(frame) for frame in recipe.animate(to_device(batch, device), features)]
+        return [to_pixels(frame) for frame in generate(to_device(batch, device))]
 
     for frames in map_batches(frames_from, range(0, len(landmarks), rows), group, "Animating"):
         yield from map(PIL.Image.fromarray, frames)

@@ -19,12 +19,16 @@ from .people import Person, read_array
 from .recipe import Portrait
 
 # %% ../../../nbs/recipes/portrait/15_identities.ipynb #7579aad1
-def stored_identity(file: Any, name: str) -> Tensor:
+def stored_identity(file: Any, name: str, unit: bool = True, width: int | None = None) -> Tensor:
     if file is None:
         raise ValueError(
-            f"identity=stored needs a vector for {name}, in a file ending in _id.npy. Add it, or name a model."
+            f"identity=stored needs a vector for {name}, in a file ending in _id.npy. Add it, "
+            "or train a new model with another --identity."
         )
-    return F.normalize(torch.from_numpy(read_array(file)).float().view(1, -1), dim=1)
+    vector = torch.from_numpy(read_array(file)).float().reshape(1, -1)
+    if width not in (None, vector.shape[1]):
+        raise ValueError(f"{file} has {vector.shape[1]} numbers, not {width}. Use one recogniser.")
+    return F.normalize(vector, dim=1) if unit else vector
 
 
 @torch.no_grad()
@@ -40,12 +44,15 @@ def raw_identities(gallery: Gallery, embedder: torch.nn.Module | None, size: int
 
 def gallery_for(recipe: Portrait, people: list[Person]) -> Gallery:
     c = recipe.config
-    gallery = Gallery(people, recipe.generator.topology, c.image_size)
-    raw = raw_identities(gallery, None if c.identity == STORED else recipe.helper("identity"), c.identity_size)
-    for person, vectors in zip(people, raw, strict=True):
-        if vectors.shape[1] != c.identity_features:
-            raise ValueError(
-                f"{person.identity} has {vectors.shape[1]} numbers, not {c.identity_features}. Use one recogniser."
-            )
+    gallery = Gallery(people, recipe.topology, c.image_size)
+    if c.identity == STORED:
+        raw = [stored_identity(person.identity, person.name, c.unit_identity, c.identity_features) for person in people]
+        if not c.unit_identity:
+            gallery.identities = raw
+            return gallery
+    else:
+        raw = raw_identities(gallery, recipe.helper("identity"), c.identity_size)
+        if raw and (width := raw[0].shape[1]) != c.identity_features:
+            raise ValueError(f"identity={c.identity} gives {width} numbers, not {c.identity_features}. Use the run's.")
     gallery.identities = [recipe.projection(vectors.to(recipe.projection.mean.device)).cpu() for vectors in raw]
     return gallery

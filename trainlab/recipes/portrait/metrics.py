@@ -7,15 +7,15 @@ __all__ = ['errors', 'affine_fit', 'flow_colours', 'glide', 'previews_of']
 
 # %% ../../../nbs/recipes/portrait/13_metrics.ipynb #1642f075
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...blocks.layers import too_big_for_previews
 from ...engine.contract.previews import Image, Preview, Video
-from .generator import Batch, Generator
-from .landmarks import draw_lines
+from .generator import Batch, Outputs
+from .landmarks import Topology, draw_lines
 from .layers import resized
 
 # %% ../../../nbs/recipes/portrait/13_metrics.ipynb #0e168e7d
@@ -42,30 +42,29 @@ def flow_colours(flow: Tensor, size: int) -> Tensor:
     return 1 - torch.hypot(x, y).clamp(max=1)[:, None] * (1 - hues) / 2
 
 
-def glide(generator: Generator, batch: Batch, frames: int) -> Batch:
+def glide(batch: Batch, topology: Topology, frames: int) -> Batch:
     """The first row's source, driven there and back between its own pose and that row's."""
     shares = (1 - torch.linspace(0, 2 * math.pi, frames + 1)[:-1].cos()).to(batch["landmarks"]) / 2
     landmarks = torch.lerp(batch["source_landmarks"][:1], batch["landmarks"][:1], shares[:, None, None])
-    lines = torch.stack([draw_lines(points, generator.topology, generator.size) for points in landmarks.cpu().numpy()])
+    size = batch["lines"].shape[-1]
+    lines = torch.stack([draw_lines(points, topology, size) for points in landmarks.cpu().numpy()])
     return {name: x[[0] * frames] for name, x in batch.items()} | {
         "landmarks": landmarks,
         "lines": lines.to(landmarks.device),
     }
 
 
-def previews_of(generator: Generator, batch: Batch, refine: bool) -> dict[str, Preview]:
-    rows, frames = (1, 2) if too_big_for_previews(generator) else (8, 10)
-    few = {name: x[:rows] for name, x in batch.items()}
-    flow, warped, result = generator(few, refine)
-    lines = [
-        few["source_picture"] / 255,
-        few["picture"] / 255,
-        warped,
-        *[result] * refine,
-        flow_colours(flow, generator.size),
-    ]
-    caption = f"rows: source, driving, warped (generated), {'refined (generated), ' * refine}flow"
+def previews_of(
+    batch: Batch, outputs: Outputs, generate: Callable[[Batch], Tensor], topology: Topology, refine: bool, frames: int
+) -> dict[str, Preview]:
+    """`outputs` are the network's for `batch`. The finished pictures come from `generate`, as they do in a video."""
+    rows = {"source": batch["source_picture"] / 255, "driving": batch["picture"] / 255}
+    rows |= {"warped (generated)": outputs.warped} if refine and outputs.warped is not outputs.result else {}
+    rows["refined (generated)" if refine else "warped (generated)"] = generate(batch)
+    if outputs.flow is not None:
+        rows["flow"] = flow_colours(outputs.flow, batch["picture"].shape[-1])
+    caption = f"rows: {', '.join(rows)}"
     return {
-        "frames": Image(torch.cat(lines), span=(0, 1), columns=len(flow), caption=caption),
-        "clip": Video(generator(glide(generator, few, frames), refine).result, span=(0, 1), caption="generated"),
+        "frames": Image(torch.cat([*rows.values()]), span=(0, 1), columns=len(outputs.result), caption=caption),
+        "clip": Video(generate(glide(batch, topology, frames)), span=(0, 1), caption="generated"),
     }

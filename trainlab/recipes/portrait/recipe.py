@@ -14,13 +14,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...blocks.layers import too_big_for_previews
 from ...blocks.resampling import grid_sample
+from ...blocks.terms import weighted_sum
 from ...blocks.vision import vision_model
 from ...engine.contract.inner import inner_steps, private_copy, rate_groups, reptile
 from ...engine.contract.previews import Preview
-from ...engine.contract.recipe import Loss, Phase, Recipe, note_as_stock, progress
+from ...engine.contract.recipe import Loss, Phase, Recipe, note_as_stock, overrides, progress
+from ...engine.data.loading import to_device
 from .config import Config
-from .generator import Batch, Generator
+from .generator import Batch, Generator, Outputs, regions
 from .helpers import STORED, Projection, perceptual_network, pooled
 from .landmarks import Topology
 from .layers import Spectral
@@ -48,17 +51,35 @@ class Portrait(Recipe):
         super().__init__()
         c = self.config = config
         self.refines, self.fights = c.stage != "warp", c.stage != "warp" and c.adversarial_weight > 0
-        self.generator = Generator(c, topology)
-        self.critics = nn.ModuleList(
-            Discriminator(c.critic_widths, c.image_size >> n, c.gain) for n in range(c.critic_scales)
-        )
+        self.topology = topology.with_line_style(c.line_style)
+        self.generator: Any = self.build_network()
+        self.critics = nn.ModuleList(self.build_critics())
         self.projection, self.helpers = Projection(c.identity_features, c.identity_width), nn.ModuleDict()
-        self.critics.requires_grad_(self.fights)
-        for part in (self.generator.source, self.generator.decoder, self.generator.warp.occlusion):
-            part.requires_grad_(self.refines)
+        if not self.fights:
+            self.critics.requires_grad_(False)
+        if isinstance(made := self.generator, Generator) and not self.refines:
+            for part in (made.source, made.decoder, made.warp.occlusion):
+                part.requires_grad_(False)
         for layer in self.spectral_layers() if c.stage in ("meta", "adapt") else ():
             layer.make_plain()
         note_as_stock(self)
+
+    def build_network(self) -> nn.Module:
+        """The generator, from `self.config` and `self.topology`.
+
+        It needs only `forward(batch, refine)`, which returns pictures (B, 3, S, S) on a scale of 0 to 1, or `Outputs`.
+        The batch holds `source_picture`, `source_lines` and the driving `lines` as bytes, `source_landmarks`,
+        `landmarks` and `identity`. `refine` is false in the warp stage. A submodule named `warp` learns at `warp_rate`.
+        """
+        return Generator(self.config, self.topology)
+
+    def build_critics(self) -> Iterable[nn.Module]:
+        """The discriminators. The first sees the pictures at their full size, and each later one at half the last.
+
+        Each takes pictures and returns a list: the feature maps that are to be matched, and then its scores.
+        """
+        c = self.config
+        return [Discriminator(c.critic_widths, c.image_size >> n, c.gain) for n in range(c.critic_scales)]
 
     def spectral_layers(self) -> list[Spectral]:
         return [layer for layer in self.generator.modules() if isinstance(layer, Spectral)]
@@ -82,10 +103,18 @@ class Portrait(Recipe):
     def networks(self) -> list[nn.Module]:
         """None in the `meta` stage, where every task runs on a fresh copy."""
         made = self.generator
-        return [] if self.config.stage == "meta" else [made.warp, made.source, made.decoder, *self.critics]
+        parts = [made.warp, made.source, made.decoder] if isinstance(made, Generator) else [made]
+        return [] if self.config.stage == "meta" else [*parts, *self.critics]
 
     def save_assets(self, folder: Path) -> None:
-        self.generator.topology.save(folder / "topology.npz")
+        self.topology.save(folder / "topology.npz")
+
+    def load_assets(self, folder: Path) -> None:
+        """Take a run's topology, also in those networks that kept the one they were built with."""
+        topology = Topology.read(folder / "topology.npz").with_line_style(self.config.line_style)
+        for module in self.modules():
+            if isinstance(vars(module).get("topology"), Topology):
+                vars(module)["topology"] = topology
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], assets: Path) -> Self:
@@ -98,24 +127,46 @@ class Portrait(Recipe):
         network, layers = self.helper("perceptual"), self.config.perceptual_layers
         return perceive(lambda level: network.states(level)[: None if layers is None else layers + 1], levels)
 
-    def terms(self, batch: Batch) -> dict[str, Tensor]:
-        """Those terms whose weight is not zero, unweighted."""
+    def regions(self, landmarks: Tensor) -> tuple[Tensor, Tensor]:
+        """The masks of the eyes and of the mouth."""
+        if isinstance(self.generator, Generator):
+            return self.generator.regions(landmarks)
+        return regions(landmarks, self.topology, self.config.image_size, self.config.boxes)
+
+    def outputs(self, batch: Batch, features: list[Tensor] | None = None) -> Outputs:
+        """One pass of the generator. `features` are those of `source_features`."""
+        made = (
+            self.generator(batch, self.refines) if features is None else self.generator(batch, self.refines, features)
+        )
+        return Outputs(None, made, made) if isinstance(made, Tensor) else Outputs(*made)
+
+    def term_weights(self) -> dict[str, float]:
+        """The weight of each term of this stage, by name. A term without one counts once."""
+        names = ["warp", "pixel"] + ["perceptual", "eye", "mouth", "identity"] * self.refines
+        names += ["adversarial", "matching"] * self.fights
+        return {name: getattr(self.config, f"{name}_weight") for name in names}
+
+    def loss_terms(self, batch: Batch, prediction: Outputs) -> dict[str, Tensor]:
+        """The generator's unweighted terms by name, each a scalar or one number per pair.
+
+        `prediction` is the pass on `batch`, whose `picture` is the target in bytes. Every term that is returned is
+        trained on and logged. A stock term whose weight is zero is not computed.
+        """
         c, real, terms = self.config, batch["picture"] / 255, dict[str, Tensor]()
-        _, warped, result = self.generator(batch, self.refines)
-        _shared()["result"] = result.detach()
+        wanted = {name for name, weight in (Portrait.term_weights(self) | self.term_weights()).items() if weight}
+        _, warped, result = prediction
         made, truth = pyramid(result, c.scales), pyramid(real, c.scales)
-        compared = {"warp": pyramid(warped, c.scales)} if c.warp_weight else {}
-        compared |= {"perceptual": made} if c.perceptual_weight and self.refines else {}
+        compared = {"warp": pyramid(warped, c.scales)} if "warp" in wanted else {}
+        compared |= {"perceptual": made} if "perceptual" in wanted else {}
         if compared:
             seen = self.perceive(truth)
             terms |= {name: distance(self.perceive(levels), seen) for name, levels in compared.items()}
-        if c.pixel_weight:
+        if "pixel" in wanted:
             terms["pixel"] = F.l1_loss(warped, real) + self.refines * F.l1_loss(result, real)
-        if not self.refines:
-            return terms
-        for name, mask in zip(("eye", "mouth"), self.generator.regions(batch["landmarks"]), strict=True):
-            terms |= {name: region_term(made, truth, mask)} if getattr(c, f"{name}_weight") else {}
-        if c.identity_weight:
+        if wanted & {"eye", "mouth"}:
+            masks = zip(("eye", "mouth"), self.regions(batch["landmarks"]), strict=True)
+            terms |= {name: region_term(made, truth, mask) for name, mask in masks if name in wanted}
+        if "identity" in wanted:
             aligned = grid_sample(result, F.affine_grid(batch["theta"], list(result.shape), False))
             terms["identity"] = 1 - F.cosine_similarity(self.identify(aligned), batch["identity"]).mean()
         if self.fights:
@@ -124,13 +175,24 @@ class Portrait(Recipe):
             terms["matching"] = distance(*([x for maps in side for x in maps[:-1]] for side in (fake, true)))
         return terms
 
+    def terms(self, batch: Batch) -> dict[str, Tensor]:
+        """One pass, and its `loss_terms`."""
+        prediction = self.outputs(batch)
+        _shared()["result"] = prediction.result.detach()
+        return self.loss_terms(batch, prediction)
+
     def verdicts(self, pictures: Tensor) -> list[list[Tensor]]:
-        return [critic(level) for critic, level in zip(self.critics, pyramid(pictures, len(self.critics)), strict=True)]
+        found = [critic(x) for critic, x in zip(self.critics, pyramid(pictures, len(self.critics)), strict=True)]
+        if any(isinstance(maps, Tensor) or len(maps) < 2 for maps in found):
+            raise TypeError("A discriminator must return a list of at least one feature map, followed by its scores.")
+        return found
 
     def pair_loss(self, batch: Batch) -> Loss:
-        terms = self.terms(batch)
-        total = torch.stack([getattr(self.config, f"{name}_weight") * term for name, term in terms.items()]).sum()
-        return Loss(total, logs={name: term.detach() for name, term in terms.items()})
+        terms, weights = self.terms(batch), self.term_weights()
+        if overrides(self, Portrait, "terms"):  # such a subclass may leave terms out, and weighs its own by the config
+            weights = {name: weights.get(name, getattr(self.config, f"{name}_weight", 1)) for name in terms}
+        total = weighted_sum(terms, weights).mean()
+        return Loss(total, logs={name: term.detach().mean() for name, term in terms.items()})
 
     def critic_loss(self, batch: Batch) -> Loss:
         both = zip(self.verdicts(batch["picture"] / 255), self.verdicts(_shared()["result"]), strict=True)
@@ -140,11 +202,8 @@ class Portrait(Recipe):
         def adam(groups: Any) -> torch.optim.Optimizer:
             return torch.optim.Adam(groups, lr, (0.5, 0.999), fused=True)
 
-        phases = {
-            "generator": Phase(
-                adam(rate_groups(self.generator, lr, {"warp": self.config.warp_rate})), generator_loss, clip
-            )
-        }
+        rates = {"warp": self.config.warp_rate} if "warp" in dict(self.generator.named_children()) else {}
+        phases = {"generator": Phase(adam(rate_groups(self.generator, lr, rates)), generator_loss, clip)}
         return phases | ({"critic": Phase(adam(self.critics.parameters()), critic_loss, clip)} if self.fights else {})
 
     def optimizers(self, lr: float) -> dict[str, Phase]:
@@ -192,15 +251,33 @@ class Portrait(Recipe):
     @torch.no_grad()
     def animate(self, batch: Batch, features: list[Tensor] | None = None) -> Tensor:
         """The source in the driving frames' poses, (B, 3, S, S) in [0, 1]."""
-        return self.generator(batch, self.refines, features).result.clamp(0, 1)
+        return self.outputs(batch, features).result.clamp(0, 1)
+
+    @torch.no_grad()
+    def generate(self, batch: Batch, features: list[Tensor] | None = None) -> Tensor:
+        """A picture (3, S, S) in [0, 1] for each pair of `batch`, which may be on any device; for each task, a stack.
+
+        Previews, scores and videos are made of these. An override needs to take only `batch`.
+        """
+        batch = to_device(dict(batch), self.projection.mean.device)
+        if batch["lines"].ndim == 5:
+            tasks = range(len(batch["lines"]))
+            return torch.stack([self.animate({name: x[task] for name, x in batch.items()}) for task in tasks])
+        return self.animate(batch) if features is None else self.animate(batch, features)
+
+    @torch.no_grad()
+    def source_features(self, picture: Tensor) -> list[Tensor] | None:
+        """What all frames of one source can share; None if a subclass's code might change the source on the way."""
+        is_changed = any(overrides(self, Portrait, name) for name in ("generate", "animate", "outputs"))
+        if is_changed or overrides(self.generator, Generator, "forward"):
+            return None
+        return self.generator.source(picture)
 
     def evaluate(self, batch: Batch) -> dict[str, Tensor]:
-        found = errors(self.animate(batch), batch["picture"] / 255, *self.generator.regions(batch["landmarks"]))
+        found = errors(self.generate(batch), batch["picture"] / 255, *self.regions(batch["landmarks"]))
         return {name: found[name].mean() for name in ("l1", "eye_error", "mouth_error")}
 
     def previews(self, batch: Batch) -> dict[str, Preview]:
-        return previews_of(
-            self.generator,
-            {name: x[:, 0] for name, x in batch.items()} if batch["picture"].ndim == 5 else batch,
-            self.refines,
-        )
+        rows, frames = (1, 2) if too_big_for_previews(self.generator) else (8, 10)
+        few = {name: x[:rows, 0] if batch["picture"].ndim == 5 else x[:rows] for name, x in batch.items()}
+        return previews_of(few, self.outputs(few), self.generate, self.topology, self.refines, frames)

@@ -7,7 +7,7 @@ __all__ = ['GUIDES', 'SourceUNet', 'BlendedNorm', 'DecoderBlock', 'Seed', 'Decod
 
 # %% ../../../nbs/recipes/portrait/03_refining.ipynb #8f129ee4
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import torch
@@ -87,12 +87,22 @@ class Seed(Spectral):
 
 
 class Decoder(nn.Module):
-    """A block for each of `widths`, from 4×4 up. The last four get one of the `features` each, others the first."""
+    """A block for each of `widths`, from 4×4 up. The last four get one of the `features` each, others the first.
+
+    `shrink` brings that first one down to their sizes.
+    """
 
     def __init__(
-        self, widths: tuple[int, ...], features: tuple[int, ...], hidden: int, identity: int, gain: float
+        self,
+        widths: tuple[int, ...],
+        features: tuple[int, ...],
+        hidden: int,
+        identity: int,
+        gain: float,
+        shrink: Callable[[Tensor, int], Tensor] = resized,
     ) -> None:
         super().__init__()
+        self.shrink = shrink
         self.levels = [max(0, n + 4 - len(widths)) for n in range(len(widths))]
         self.seed, self.out = Seed(identity, widths[0], 4), convolution(widths[-1], 3)
         self.blocks = nn.ModuleList(
@@ -106,7 +116,7 @@ class Decoder(nn.Module):
         x = self.seed(identity)
         for n, (block, level) in enumerate(zip(self.blocks, self.levels, strict=True)):
             x = F.interpolate(x, scale_factor=2, mode="bilinear") if n else x
-            x = block(x, resized(conditions[level], x.shape[2]), identity)
+            x = block(x, self.shrink(conditions[level], x.shape[2]), identity)
         return self.out(F.leaky_relu(x, 0.2))
 
 # %% ../../../nbs/recipes/portrait/03_refining.ipynb #169dd366

@@ -34,9 +34,10 @@ def _batch(recipe: Portrait, pairs: Fixed, start: int) -> Batch:
     return to_device(recipe.collate(items), recipe.projection.mean.device)
 
 
+@torch.no_grad()
 def l1_of(recipe: Portrait, pairs: Fixed) -> float:
     batches = (_batch(recipe, pairs, start) for start in range(0, len(pairs), rows_at_once(recipe)))
-    gaps = [(recipe.animate(batch) - batch["picture"] / 255).abs().mean(dim=(1, 2, 3)) for batch in batches]
+    gaps = [(recipe.generate(batch) - batch["picture"] / 255).abs().mean(dim=(1, 2, 3)) for batch in batches]
     return float(torch.cat(gaps).mean())
 
 
@@ -51,12 +52,13 @@ def score(recipe: Portrait, pairs: Fixed, group: Group | None = None) -> dict[st
         pairs.gallery, [(person, source, another(person, driving)) for person, source, driving in pairs.triples]
     )
 
+    @torch.no_grad()
     def errors_of(start: int) -> dict[str, dict[str, Tensor]]:
         batch, other = _batch(recipe, pairs, start), _batch(recipe, shuffled, start)
-        source, used = batch["source_picture"] / 255, recipe.generator.topology.used
-        answers = {"model": recipe.animate(batch), "copy": source, "shuffled": recipe.animate(other)}
+        source, used = batch["source_picture"] / 255, recipe.topology.used
+        answers = {"model": recipe.generate(batch), "copy": source, "shuffled": recipe.generate(other)}
         answers["affine"] = affine_fit(source, batch["source_landmarks"][:, used], batch["landmarks"][:, used])
-        truth = (batch["picture"] / 255, *recipe.generator.regions(batch["landmarks"]))
+        truth = (batch["picture"] / 255, *recipe.regions(batch["landmarks"]))
         return to_device({name: errors(made, *truth) for name, made in answers.items()}, torch.device("cpu"))
 
     if not (batches := list(map_batches(errors_of, range(0, len(pairs), rows_at_once(recipe)), group))):
@@ -65,7 +67,7 @@ def score(recipe: Portrait, pairs: Fixed, group: Group | None = None) -> dict[st
         name: {kind: float(torch.cat([batch[name][kind] for batch in batches]).mean()) for kind in kinds}
         for name, kinds in batches[0].items()
     }
-    return means.pop("model") | {"baseline": {name: found["l1"] for name, found in means.items()}}
+    return means.pop("model") | {"baseline": {name: found["l1"] for name, found in means.items()}, "baselines": means}
 
 # %% ../../../nbs/recipes/portrait/16_scoring.ipynb #1b901c9c
 def _support(recipe: Portrait, gallery: Gallery, person: int) -> Batch:

@@ -14,16 +14,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...blocks.layers import modulate, zeroed
-from .layers import Spectral, convolution, initialise, instance_norm
+from .layers import Spectral, convolution, initialise, instance_norm, interpolated
 
 # %% ../../../nbs/recipes/portrait/02_warping.ipynb #76e00f1b
 class MotionCode(nn.Module):
     def __init__(self, size: int, widths: tuple[int, ...], code: int) -> None:
         super().__init__()
+        self._size = size
         self.convs = nn.ModuleList(Spectral(a, b, stride=2, bias=False) for a, b in pairwise((9, *widths)))
         self.out = nn.Linear(widths[-1] * (size >> len(widths)) ** 2, code)
 
     def forward(self, x: Tensor) -> Tensor:
+        x = interpolated(x, self._size)
         for conv in self.convs:
             x = F.leaky_relu(instance_norm(conv(x)), 0.2)
         code = self.out(x.flatten(1)).float()
