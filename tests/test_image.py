@@ -250,7 +250,12 @@ def test_latents_are_shifted_unless_the_run_began_in_release_0_1(pairs, tmp_path
         assert shift_in(cached["latent"], cached["target"]) == shift
         run = setup.fit(out=tmp_path / name, steps=1, batch_size=2)
         assert shift_in(run.load().frozen.autoencoder.encode(cached["target"] / 255), cached["target"]) == shift
-    assert "latent_shift" not in tl.Run(tmp_path / "old").directory.record()["recipe"]["config"]
+    for file, part, prefix in [("run.json", "recipe", ""), ("identity.json", "facts", "config.")]:
+        record = json.loads((tmp_path / "old" / file).read_text())
+        del record[part].get("config", record[part])[f"{prefix}latent_shift"]  # as release 0.1 wrote them
+        (tmp_path / "old" / file).write_text(json.dumps(record))
+    assert tl.Run(tmp_path / "old").load().frozen.autoencoder.shift == 0
+    assert experiment(pairs, init_from=tmp_path / "old", **tiny).recipe.frozen.autoencoder.shift == 0
 
     with pytest.raises(ValueError, match="config.latent_shift"):
         experiment(pairs, **tiny).fit(out=tmp_path / "old", steps=2, batch_size=2)

@@ -51,8 +51,7 @@ class KlAutoencoder(nn.Module):
         with borrowed_generators():
             self.vae = from_pretrained("AutoencoderKL", name, "autoencoder", "diffusers").requires_grad_(False).eval()
         self.scale = scale or self.vae.config.scaling_factor
-        self.own_shift = self.vae.config.shift_factor or 0.0
-        self.shift = self.own_shift if shift is None else shift
+        self.shift = (self.vae.config.shift_factor or 0.0) if shift is None else shift
 
     def _precision(self, device: torch.device) -> AbstractContextManager[object]:
         return torch.autocast(device.type, enabled=False) if self.vae.config.force_upcast else nullcontext()

@@ -23,33 +23,41 @@ from trainlab.blocks.commands import (
     Split,
     output_folder,
     require_split,
-    seeded,
     tolerate,
     unused_names,
     with_given,
 )
+from ...blocks.experiments import build_recipe, experiment_of, inherited
 from ...blocks.files import Location, absolute, existing, files_below
 from ...blocks.pictures import SUFFIXES, as_bytes, read_picture
 from ...blocks.prepared import write_prepared
 from ...blocks.vision import first_available
 from ...engine.base.config import say, whole_number
-from ...engine.base.files import read_json
 from ...engine.base.presets import Preset
 from ...engine.base.processes import Group
 from ...engine.contract.previews import Image, to_pixels
+from ...engine.data.loading import to_device
 from ...engine.data.order import Mix
 from ...engine.data.tar_shards import ShardWriter
 from ...engine.launch.batches import map_batches
 from ...engine.session.experiment import Experiment
 from ...engine.session.run import Run
+from ...engine.store.export import described_at
 from .autoencoders import FITTED, KlAutoencoder
-from .config import Config, preset_for, presets, without_shift
+from .config import AUTHORS, Config, preset_for, presets
 from .data import Decoded, Interleaved, examples_of, fit_autoencoder
-from .frozen import Frozen, inner_size, saved_autoencoder
+from trainlab.recipes.image.frozen import (
+    AUTOENCODER_FILE,
+    Frozen,
+    inner_size,
+    pixels_of,
+    require_shapes,
+    saved_autoencoder,
+)
 from .metrics import read_reference
 from .pairs import Damaged, Listing, kind_of, list_pairs, read_pair
 from .recipe import FlowInOne
-from .scoring import feature_model, rows_at_once, score
+from .scoring import by_baseline, feature_model, rows_at_once, score
 
 # %% ../../../nbs/recipes/image/13_commands.ipynb #6e0bf05d
 def _sizes(listing: Listing) -> dict[str, dict[str, int]]:
@@ -87,7 +95,7 @@ def _frozen_for(listing: Listing, config: Config, init_from: Location | None = N
     tolerate(listing.problems, _count(listing), listing.name, "image", config.max_skipped, quietly=True)
     require_split([splits for splits in listing.sources.values() if "train" in splits], listing.name)
     config.embedder = first_available(config.embedder, config.embedder_layer, "embedder")
-    if init_from is not None and (absolute(init_from) / "assets" / "autoencoder.safetensors").is_file():
+    if init_from is not None and (absolute(init_from) / "assets" / AUTOENCODER_FILE).is_file():
         return Frozen(config, saved_autoencoder(config, absolute(init_from) / "assets"))
     return Frozen(config, fit_autoencoder(listing, config) if config.autoencoder == FITTED else None)
 
@@ -132,27 +140,35 @@ def prepare(
     stats = {"sources": _sizes(packed)}
     return {"examples": _count(packed), "skipped": listing.problems, "stats": stats, "out": packed.name}
 
-# %% ../../../nbs/recipes/image/13_commands.ipynb #19f0eecc
-def _with_shift(config: Config, autoencoder: Any, init_from: Location | None) -> Config:
-    """If `latent_shift` was left open, settle it in both. It is recorded only for an autoencoder that has a shift."""
+# %% ../../../nbs/recipes/image/13_commands.ipynb #1c6f8b42
+def _config_from(
+    preset: str | Preset, init_from: Location | None, changes: dict[str, Any]
+) -> tuple[Config, dict[str, Any]]:
+    """The preset, then what the start hands down, then the user's `changes`."""
+    changes, start = inherited(init_from, "image", changes), described_at(init_from).get("config") or {}
+    if AUTHORS.keys() <= presets.find(preset).config.keys():
+        changes = {name: start[name] for name in AUTHORS if name in start} | changes
+    return preset_for(preset, changes)
+
+
+def _settle_shift(config: Config, frozen: Frozen, init_from: Location | None) -> None:
+    """If `latent_shift` was left open, it is that of the weights that we start from, or else the autoencoder's own."""
     if config.latent_shift is not None:
-        return config
-    if not isinstance(autoencoder, KlAutoencoder):
-        return without_shift(config)
-    if (earlier := _config_at(init_from)) and earlier.get("autoencoder") == config.autoencoder:
-        autoencoder.shift = earlier.get("latent_shift") or 0.0  # as the weights that we start from know it
-    if autoencoder.shift or autoencoder.own_shift:
-        return with_given(config, latent_shift=autoencoder.shift)
-    return without_shift(config)
+        return
+    if not isinstance(frozen.autoencoder, KlAutoencoder):
+        config.latent_shift = 0.0
+        return
+    if (start := described_at(init_from).get("config")) and start.get("autoencoder") == config.autoencoder:
+        frozen.autoencoder.shift = start.get("latent_shift") or 0.0
+    config.latent_shift = float(frozen.autoencoder.shift)
 
 
-def _config_at(path: Location | None) -> dict[str, Any]:
-    """The config of a run or an export. A file of weights has none."""
-    files = [] if path is None else [absolute(path) / name for name in ("run.json", "config.json")]
-    record: dict[str, Any] = next((read_json(file) for file in files if file.is_file()), {})
-    return record.get("recipe", {}).get("config") or {}
+def _require_fitting_parts(config: Config, frozen: Frozen, device: torch.device) -> None:
+    """Load the frozen parts and try them on a blank picture, before any long work."""
+    pixels = default_collate([pixels_of(config, PIL.Image.new("RGB", (16, 16)))])
+    require_shapes(config, frozen(to_device(pixels, device)))
 
-
+# %% ../../../nbs/recipes/image/13_commands.ipynb #19f0eecc
 def _training_mix(listing: Listing, sources: dict[str, Any], config: Config) -> Mix:
     if config.weights and len(config.weights) != len(sources):
         raise ValueError(f"weights={config.weights} must give one number to each source: {', '.join(sources)}.")
@@ -166,17 +182,22 @@ def experiment(
     preset: str | Preset = "demo",
     seed: int = 0,
     init_from: Location | None = None,
+    *,
+    recipe: type[FlowInOne] | None = None,
     **changes: Any,
 ) -> Experiment:
     """The recipe, its data and its settings. `changes` are fields of `Config`.
 
     data: tar shards by folder or brace pattern, or input/ beside output/; by default, two synthetic tasks
     preset: demo or paper
+    recipe: a subclass of FlowInOne to build in its place
     """
-    config, settings = preset_for(preset, changes)
+    config, settings = _config_from(preset, init_from, changes)
     listing = list_pairs(data, config.synthetic_pairs)
     frozen = _frozen_for(listing, config, init_from)
-    config = _with_shift(config, frozen.autoencoder, init_from)
+    _settle_shift(config, frozen, init_from)
+    if "imported" in described_at(init_from):  # other shapes would leave some of its weights out
+        _require_fitting_parts(config, frozen, torch.device("cpu"))
     training, held_out = (examples_of(listing, split, config, frozen) for split in ("train", "val"))
     problems = listing.problems + [
         problem for part in (*training.values(), *held_out.values()) for problem in part.problems
@@ -192,11 +213,12 @@ def experiment(
         raise ValueError(
             f"image_size={config.image_size} gives latents of odd side. Choose a size with more factors of 2."
         )
-    with seeded(seed, "initial weights"):
-        recipe = FlowInOne(config, frozen)
-    recipe.feature_mean.copy_(batch["features"].mean(dim=(0, 1)))
-    spread = batch["features"].std(dim=(0, 1), correction=0)
-    recipe.feature_scale.copy_(1 / (spread + 0.1 * spread.mean() + 1e-6))
+    made = build_recipe(recipe, FlowInOne, seed, config, frozen)
+    measured = ("feature_mean", "feature_scale") if config.standardise_features else ()
+    if measured:
+        made.feature_mean.copy_(batch["features"].mean(dim=(0, 1)))
+        spread = batch["features"].std(dim=(0, 1), correction=0)
+        made.feature_scale.copy_(1 / (spread + 0.1 * spread.mean() + 1e-6))
 
     shares = ", ".join(f"{name} ({len(part):,})" for name, part in training.items())
     say(
@@ -204,10 +226,21 @@ def experiment(
     )
     if not (valid and config.valid_frechet):
         del settings["monitor"]
-    recipe.preset = presets.find(preset)
-    return Experiment(recipe, train, valid or None, settings | {"seed": seed, "init_from": init_from})
+    settings |= {"seed": seed, "init_from": init_from}
+    return experiment_of(made, train, valid or None, settings, presets.find(preset), measured)
 
 # %% ../../../nbs/recipes/image/13_commands.ipynb #2ad96063
+def _open(
+    run: Run | Location, data: Location | None, which: str, ema: float | None, into: Any, **changes: Any
+) -> OpenedRun:
+    opened = OpenedRun(run, data, which, ema, method="image", into=into, **changes)
+    recipe = opened.recipe
+    if recipe.frozen is None:
+        recipe.load_assets(opened.assets)
+    _require_fitting_parts(opened.config, recipe.frozen, recipe.feature_mean.device)
+    return opened
+
+
 def _examples(opened: OpenedRun, split: str, limit: int) -> tuple[str, Interleaved]:
     config, frozen = with_given(opened.config, cache=False), opened.recipe.frozen
     listing = list_pairs(opened.source, config.synthetic_pairs)
@@ -219,7 +252,7 @@ def _examples(opened: OpenedRun, split: str, limit: int) -> tuple[str, Interleav
 
 
 def evaluate(
-    run: Run,
+    run: Run | Location,
     data: Location | None = None,
     *,
     split: Split = "test",
@@ -232,8 +265,9 @@ def evaluate(
     sample_steps: int | None = None,
     seed: int = 0,
     processes: int = 1,
+    into: Any = None,
 ) -> dict[str, Any]:
-    """Score a run on held-out pairs, beside trivial baselines.
+    """Score a run or an export on held-out pairs, beside trivial baselines.
 
     data: by default, the data that the run was trained on
     split: which pairs
@@ -244,16 +278,18 @@ def evaluate(
     ema: use the average with this decay rate instead of the raw weights
     guidance: by default the run's, as is sample_steps
     processes: how many share the work, each with its own GPU; the scores do not depend on it
+    into: for the run of a subclass, that class or an instance
     """
     statistics = None if reference is None else read_reference(reference)
-    opened = OpenedRun(run, data, which, ema, guidance=guidance, sample_steps=sample_steps)
+    opened = _open(run, data, which, ema, into, guidance=guidance, sample_steps=sample_steps)
     name, examples = _examples(opened, split, limit)
     if whole_number("processes", processes, 1) > 1:
         feature_model(opened.recipe, judge, statistics)  # downloaded once, or refused, before each rank loads its own
     scoring = partial(score, opened.recipe, examples, judge, statistics, seed)
     scores = opened.on_ranks(scoring, processes, seed, "evaluate")
     scored = scores.pop("pairs")
-    return opened.report(scores, name, split, scored, damaged=len(examples) - scored, guidance=opened.config.guidance)
+    more = {"damaged": len(examples) - scored, "guidance": opened.config.guidance}
+    return opened.report(scores, name, split, scored, by_baseline(scores["baseline"]), **more)
 
 # %% ../../../nbs/recipes/image/13_commands.ipynb #99c7c010
 def _inputs_at(data: Location) -> list[tuple[str, Path, bool]]:
@@ -284,7 +320,7 @@ def _save(result: torch.Tensor, shape: tuple[int, int], config: Config, file: Pa
 
 # %% ../../../nbs/recipes/image/13_commands.ipynb #d1afea21
 def sample(
-    run: Run,
+    run: Run | Location,
     out: Location,
     *,
     data: Location | None = None,
@@ -297,6 +333,7 @@ def sample(
     sample_steps: int | None = None,
     seed: int = 0,
     processes: int = 1,
+    into: Any = None,
 ) -> dict[str, Any]:
     """Write the picture that each input asks for.
 
@@ -306,13 +343,15 @@ def sample(
     limit: without data, how many
     edit: whether the inputs are edits; by default yes, unless named t2i_* or in a folder text2image
     processes: how many share the work, each with its own GPU; the files do not depend on it
+    into: for the run of a subclass, that class or an instance
     """
-    recipe = (opened := OpenedRun(run, data, which, ema, guidance=guidance, sample_steps=sample_steps)).recipe
+    recipe = (opened := _open(run, data, which, ema, into, guidance=guidance, sample_steps=sample_steps)).recipe
     inputs: Any = _inputs_at(data) if data else _examples(opened, split, limit)[1]
     names = [name for name, *_ in inputs] if data else [f"{split}-{n}" for n in range(len(inputs))]
     folder, size = output_folder(out), rows_at_once(recipe)
     *files, overview = (folder / f"{name}.generated.png" for name in unused_names([*names, "overview"]))
 
+    @torch.no_grad()
     def write(start: int) -> list[torch.Tensor]:
         chunk = [inputs[n] for n in range(start, min(start + size, len(inputs)))]
         if data:
