@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from .commands import seeded
-from .files import Location
+from .files import Location, absolute
 from ..builtin import BUILTINS, builtin_behind
 from ..engine.base.presets import Preset
 from ..engine.contract.recipe import Recipe, note_as_stock
@@ -52,4 +52,6 @@ def experiment_of(
 ) -> Experiment:
     """The experiment of a built-in method. `measured` names the recipe's buffers that were filled from `train`."""
     recipe.preset, train.measured_buffers = preset, tuple(measured)
+    if start := settings.get("init_from"):
+        vars(recipe)["_inherited_from"] = absolute(start).resolve()  # `fit` warns of a start that it has not seen
     return Experiment(recipe, train, valid, settings)

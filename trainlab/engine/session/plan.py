@@ -38,7 +38,7 @@ from trainlab.engine.session.comparing import (
 )
 from ..store.checkpoints import Base, Checkpoints, DamagedCheckpoint
 from ..store.directory import FORMAT, set_aside
-from ..store.export import described_at
+from ..store.export import WEIGHTS, described_at
 from trainlab.engine.store.identity import (
     Change,
     config_of,
@@ -264,15 +264,19 @@ def _lost_statistics(job: Job) -> list[str]:
 
 def _other_function(job: Job) -> list[str]:
     """A warning if the weights of `init_from` fit a built-in recipe whose config makes them compute something else."""
-    start, builtin = described_at(job.settings.init_from), builtin_base(type(job.recipe))
+    source = Path(job.settings.init_from or "").expanduser().resolve()
+    folder = source.parent if source.name == WEIGHTS else source
+    start, builtin = described_at(folder), builtin_base(type(job.recipe))
     if builtin is None or builtin != builtin_behind(start):
+        return []
+    if getattr(job.recipe, "_inherited_from", None) == folder:  # so any difference is one that the user asked for
         return []
     ours, theirs = config_of(job.recipe) or {}, builtin.fixed_by(start)
     if not (others := [f"{name}={value!r}" for name, value in theirs.items() if ours.get(name) != value]):
         return []
     return [
-        f"{job.settings.init_from} has {listing(others)}, and this recipe has not, so the same weights compute "
-        "something else here. Unless that is meant, give init_from to experiment, which takes these over."
+        f"{folder} has {listing(others)}, and this recipe has not, so the same weights may compute something else "
+        "here. Unless that is meant, give that folder to experiment as init_from, which takes these over."
     ]
 
 
