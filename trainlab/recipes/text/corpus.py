@@ -20,10 +20,10 @@ from ...blocks.arrays import Ragged, RaggedWriter
 from ...blocks.commands import Problem, describe_problems, evenly
 from ...blocks.files import Location
 from ...blocks.prepared import Prepared, open_prepared, read_prepared
-from .config import Reading
+from .config import FROM_THE_TEXT, Reading
 from .rows import split_overlong, undo_wikitext
 from .sources import PIECE, Piece, Source, open_source
-from .tokenizers import Characters, Pretrained, Tokenizer, UnknownCharacter, load_tokenizer
+from .tokenizers import Characters, Ids, Pretrained, Tokenizer, UnknownCharacter, load_tokenizer
 
 # %% ../../../nbs/recipes/text/11_corpus.ipynb #1b8381c3
 def _batches(
@@ -45,11 +45,13 @@ def _batches(
                 yield split, batch
 
 
-def _characters_in(source: Source, reading: Reading) -> Characters:
-    found: set[str] = set()
-    for _, batch in _batches(source, reading, [], "Finding characters"):
-        found.update("".join(piece.text for piece in batch))
-    return Characters(found)
+def _vocabulary_in(source: Source, reading: Reading) -> Characters | Ids:
+    """A tokeniser for the characters, or the ids, that the text uses."""
+    found, has_ids = set[str](), reading.tokenizer == "ids"
+    for _, batch in _batches(source, reading, [], f"Finding {reading.tokenizer}"):
+        for piece in batch:
+            found.update(piece.text.split() if has_ids else piece.text)
+    return Ids(int(word) for word in found if word.isdecimal()) if has_ids else Characters(found)
 
 
 def _newline(tokenizer: Tokenizer) -> int | None:
@@ -63,6 +65,11 @@ def _encode(tokenizer: Tokenizer, batch: list[Piece]) -> list[np.ndarray]:
     try:
         return tokenizer.encode([piece.text for piece in batch])
     except UnknownCharacter as error:
+        if isinstance(tokenizer, Ids):
+            raise ValueError(
+                f"{batch[error.text].place}: {error}. The tokeniser is ids, so write each text as the model's token "
+                "ids with spaces between them, or choose another --tokenizer."
+            ) from None
         raise ValueError(
             f"{batch[error.text].place}: {error} that the model was trained with. "
             "Remove it, or train with a tokeniser that covers all text, such as --tokenizer openai-community/gpt2."
@@ -86,7 +93,7 @@ def _hold_out(rows: Ragged, continues: np.ndarray, whole: range, share: float) -
 
 
 def _write(folder: Path, source: Source, reading: Reading, tokenizer: Tokenizer | None) -> dict[str, Any]:
-    tokenizer = tokenizer or _characters_in(source, reading)
+    tokenizer = tokenizer or _vocabulary_in(source, reading)
     newline, longest = _newline(tokenizer), reading.max_length
     problems: list[Problem] = []
     counts: Counter[str] = Counter(examples=0, overlong=0, left_out=0)
@@ -189,7 +196,7 @@ def open_corpus(
 
     def plan() -> tuple[str, Any, Any]:
         source = open_source(data, reading.encoding, reading.field)
-        given = tokenizer or (None if reading.tokenizer.lower() == "characters" else Pretrained(reading.tokenizer))
+        given = tokenizer or (None if reading.tokenizer in FROM_THE_TEXT else Pretrained(reading.tokenizer))
         key = [source.stamp, _options(reading), given and given.digest]
         return source.name, key, lambda folder: _write(folder, source, reading, given)
 

@@ -22,6 +22,7 @@ Blocks = Callable[[], Iterable[tuple[np.ndarray, np.ndarray]]]  # joined ids and
 def length_distance(lengths: Sequence[int], counts: np.ndarray) -> float:
     """From `lengths` to the distribution with `counts[n]` rows of length n."""
     found = np.bincount(lengths, minlength=len(counts))
+    counts = np.pad(counts, (0, len(found) - len(counts)))
     return float(np.abs(np.cumsum(found / found.sum() - counts / counts.sum())).sum())
 
 

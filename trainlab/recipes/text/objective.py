@@ -28,8 +28,11 @@ def token_nats(logits: Tensor, clean: Tensor, where: Tensor) -> Tensor:
     return per_row(F.cross_entropy(logits.float(), targets, reduction="none"), where)
 
 
-def gap_divergence(predicted: Tensor, gaps: Tensor) -> Tensor:
-    predicted = predicted.clamp(min=1e-12)
+def gap_divergence(predicted: Tensor, gaps: Tensor, floored: bool = False) -> Tensor:
+    """The summand of I. If `floored`, both kinds of gap count as at least 10⁻⁶, as in the authors' code."""
+    predicted, gaps = (
+        (predicted.clamp(min=1e-6), gaps.clamp(min=1e-6)) if floored else (predicted.clamp(min=1e-12), gaps)
+    )
     return predicted - gaps + torch.xlogy(gaps, gaps) - gaps * predicted.log()
 
 # %% ../../../nbs/recipes/text/02_objective.ipynb #a359921b

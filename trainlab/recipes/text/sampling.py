@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ...blocks.doubles import in_float64
 from .interpolant import Specials, open_gaps, positions
-from .schedules import Schedule
+from .schedules import Name, Schedule
 
 Predictor = Callable[[Tensor, Tensor, float], tuple[Tensor, Tensor | None]]
 Method = Literal["euler", "tau", "confidence"]
@@ -34,12 +34,16 @@ class Sample:
 
 @dataclass
 class Choices:
+    """How to sample. Most fields are those of the recipe's config."""
+
     method: Method = "euler"
     steps: int = 128
     temperature: float = 1.0
     ranking: Ranking = "margin"
     window: bool = False
     pad_penalty: float = 0.0
+    span: int | None = None  # MDM writes exactly so many tokens, so it must not write `pad`
+    unmask_schedule: Name | None = None  # FlexMDM reveals on this schedule in place of its own
 
 # %% ../../../nbs/recipes/text/05_sampling.ipynb #25fec123
 def draw(logits: Tensor, temperature: float) -> Tensor:
@@ -122,10 +126,16 @@ def _samples(state: Tensor, overflowed: Tensor, specials: Specials) -> list[Samp
 
 # %% ../../../nbs/recipes/text/05_sampling.ipynb #eda34f95
 def continue_rows(
-    advance: Callable[[Tensor], Tensor], start: Tensor, specials: Specials, longest: int, temperature: float
+    advance: Callable[[Tensor], Tensor],
+    start: Tensor,
+    specials: Specials,
+    longest: int,
+    temperature: float,
+    start_token: bool = True,
 ) -> list[Sample]:
     columns: Sequence[Tensor] = start.unbind(1)
-    unseen, running = F.pad(start, (1, 0), value=specials.mask), start.new_ones(len(start), dtype=torch.bool)
+    unseen = F.pad(start, (1, 0), value=specials.mask) if start_token else start
+    running = start.new_ones(len(start), dtype=torch.bool)
     while len(columns) <= longest and running.any():
         drawn = draw(advance(unseen), temperature)
         columns, unseen, running = [*columns, drawn], drawn[:, None], running & (drawn != specials.pad)

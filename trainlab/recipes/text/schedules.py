@@ -7,7 +7,7 @@ __all__ = ['Name', 'Schedule', 'schedule', 'stratified']
 
 # %% ../../../nbs/recipes/text/00_schedules.ipynb #56fd3c99
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -19,7 +19,7 @@ Name = Literal["linear", "sin", "cosine", "polynomial", "geometric"]
 # %% ../../../nbs/recipes/text/00_schedules.ipynb #a61ed443
 @dataclass(frozen=True)
 class Schedule:
-    """Functions of float64 times, because 1 − a(t) gets as small as 10⁻¹²."""
+    """a(t), its derivative and its inverse. They take float64, because 1 − a(t) gets as small as 10⁻¹²."""
 
     cdf: Callable[[Tensor], Tensor]
     slope: Callable[[Tensor], Tensor]
@@ -31,11 +31,12 @@ class Schedule:
     def chance(self, step: int, steps: int) -> float:
         """The probability of the event during a sampler's step, given that it has not happened before."""
         before, after = self.cdf(torch.tensor([step, step + 1], dtype=torch.float64) / steps).tolist()
-        return min(1.0, (after - before) / (1 - before))
+        return 1.0 if after >= 1 else (after - before) / (1 - before)
 
 
-def _geometric(first: float = 10, last: float = 0.01) -> Schedule:
-    low, span, fall = math.exp(-first), math.exp(-last) - math.exp(-first), math.log(first / last)
+def _geometric(first: float, last: float, stretched: bool) -> Schedule:
+    low, span = (math.exp(-first), math.exp(-last) - math.exp(-first)) if stretched else (0.0, 1.0)
+    fall = math.log(first / last)
 
     def r(t: Tensor) -> Tensor:
         return first * torch.exp(-fall * t)
@@ -47,14 +48,15 @@ def _geometric(first: float = 10, last: float = 0.01) -> Schedule:
     )
 
 
-def schedule(name: Name, power: float = 2.0) -> Schedule:
+def schedule(name: Name, power: float = 2.0, ends: Sequence[float] = (10, 0.01), stretched: bool = True) -> Schedule:
+    """`power` is for the polynomial schedule, and `ends` and `stretched` are for the geometric one."""
     q = math.pi / 2
     if name == "sin":
         return Schedule(lambda t: (q * t).sin(), lambda t: q * (q * t).cos(), lambda a: a.asin() / q)
     if name == "cosine":
         return Schedule(lambda t: 1 - (q * t).cos(), lambda t: q * (q * t).sin(), lambda a: (1 - a).acos() / q)
     if name == "geometric":
-        return _geometric()
+        return _geometric(ends[0], ends[1], stretched)
     p = power if name == "polynomial" else 1.0
     return Schedule(lambda t: t**p, lambda t: p * t ** (p - 1), lambda a: a ** (1 / p))
 

@@ -7,6 +7,7 @@ __all__ = ['Layout', 'attention_mask', 'Cache', 'Norm', 'Block', 'TimedNorm', 'G
 
 # %% ../../../nbs/recipes/text/04_transformer.ipynb #d8266e15
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -124,7 +125,7 @@ class GapHead(nn.Module):
         with torch.no_grad():  # a geometric distribution with mean 1, or softplus⁻¹(1 / L)
             last.bias[:] = -math.log(2) * torch.arange(longest + 1) if counts else math.log(math.expm1(1 / longest))
         self.output = last if counts else nn.Sequential(nn.Linear(width, width), nn.GELU(), last)
-        self.norm, self.longest, self.counts = TimedNorm(width, condition), longest, counts
+        self.norm, self.width, self.longest, self.counts = TimedNorm(width, condition), width, longest, counts
 
     def forward(self, x: Tensor, time: Tensor, rows: Tensor) -> tuple[Tensor, Tensor | None]:
         """The expected gaps (N,), and the counts' logits if there are any."""
@@ -136,8 +137,14 @@ class GapHead(nn.Module):
 
 # %% ../../../nbs/recipes/text/04_transformer.ipynb #c2cea427
 class Hidden:
-    def __init__(self, x: Tensor, time: Tensor | None, layout: Layout) -> None:
-        self.x, self.time, self.layout = x, time, layout
+    """The transformer's features at the real positions. `head` turns some of them into logits."""
+
+    def __init__(self, x: Tensor, time: Tensor | None, layout: Layout, head: Callable[..., Tensor]) -> None:
+        self.x, self.time, self.layout, self.head = x, time, layout, head
+
+    def logits(self, where: Tensor, classes: int) -> Tensor:
+        """Logits of the first `classes` tokens, at the true places of `where` (B, S)."""
+        return self.head(self, where, classes)
 
     def at(self, where: Tensor) -> tuple[Tensor, Any, Tensor]:
         """What a head takes: the features at the true places of `where`, each row's time, and each place's row."""
@@ -175,7 +182,7 @@ class Transformer(nn.Module):
             x = block(x, time, layout, cache)
         if cache is not None:
             cache.filled += tokens.shape[1]
-        return Hidden(x, time, layout)
+        return Hidden(x, time, layout, self.logits)
 
     def logits(self, hidden: Hidden, where: Tensor, classes: int) -> Tensor:
         """Logits of the first `classes` tokens, at the true places of `where` (B, S)."""
