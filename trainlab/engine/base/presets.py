@@ -59,7 +59,12 @@ class Presets(Generic[C]):
     def released(self) -> dict[str, Preset]:
         """The presets of release 0.1."""
         stored = json.loads(files("trainlab").joinpath("presets-0.1.json").read_bytes()).get(self.recipe, [])
-        return {f"{values['name']}-0.1": Preset(**values) for values in stored}
+        return {f"{values['name']}-0.1": self._completed(values) for values in stored}
+
+    def _completed(self, stored: Mapping[str, Any]) -> Preset:
+        """A stored preset, with the default of each field that the config has gained since."""
+        defaults = {field.name: field.default for field in fields(self.config_class)}  # type: ignore[arg-type]
+        return Preset(**{**stored, "config": json.loads(json.dumps(defaults)) | stored["config"]})
 
     def find(self, preset: str | Preset) -> Preset:
         if isinstance(preset, Preset):
@@ -82,13 +87,13 @@ class Presets(Generic[C]):
         """What `name` meant when the run with this `record` began. Any other preset's name keeps today's meaning."""
         if "preset" not in record:
             return self.released().get(f"{name}-0.1", name)
-        return Preset(**record["preset"]) if record["preset"] and record["preset"]["name"] == name else name
+        return self._completed(record["preset"]) if record["preset"] and record["preset"]["name"] == name else name
 
     def of_run(self, record: Mapping[str, Any]) -> Preset | None:
         """The preset that a run recorded. For a run of release 0.1, it is the one that shares most of its values."""
         if "preset" not in record:
             return max(self.released().values(), key=lambda preset: len(preset.agreements(record)))
-        return Preset(**record["preset"]) if record["preset"] else None
+        return self._completed(record["preset"]) if record["preset"] else None
 
     def name_of(self, preset: Preset) -> str | None:
         """A name that gives exactly these values today."""
