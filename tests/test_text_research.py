@@ -42,7 +42,7 @@ def outcome(model):
     """The loss, the bound and some samples, with fixed noise."""
     torch.manual_seed(1)
     loss = model.loss(model.collate(ROWS))
-    return loss.value.item(), loss.logs["bits_per_token"].value.item(), model.generate(12)
+    return loss.value.item(), loss.logs["bits_per_token"].value.item(), model.generate(12, steps=4)
 
 
 def fit(lines, out, recipe, **changes):
@@ -287,7 +287,6 @@ def test_an_import_samples_scores_and_starts_a_run(call, ids, tmp_path, mode, ca
     assert all(map(math.isfinite, evaluate(out, ids, sample_steps=4, **BRIEF)["metrics"].values()))
 
     run = experiment(ids, init_from=out, sample_steps=4).fit(out=tmp_path / "run", steps=1, batch_size=4, lr=0)
-    model.config.sample_steps = 4
     assert outcome(run.load()) == outcome(model)
     assert experiment(ids, init_from=run.path).recipe.config.max_length == 8
 
