@@ -25,14 +25,19 @@ TINY = dict(image_size=8, width=4, multipliers=(1,), latent_widths=(2,), respaci
 BRIEF = dict(steps=2, batch_size=4, log_every=1, warmup=0)
 
 
-@pytest.fixture(scope="module")
-def data(tmp_path_factory):
+def write_cases(folder):
     """Random images, in which both readers mark every pixel. A sample is then either quite right or quite wrong."""
-    folder, random = tmp_path_factory.mktemp("data"), np.random.RandomState(0)
+    folder.mkdir(exist_ok=True)
+    random = np.random.RandomState(0)
     for split, count in dict(train=4, val=2, test=2).items():
         images = random.randint(256, size=(count, 8, 8), dtype=np.uint8)
         np.savez(folder / f"cases_{split}.npz", images=images, masks=np.ones((count, 2, 8, 8), np.uint8))
     return folder
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_cases(tmp_path_factory.mktemp("data"))
 
 
 def batch_of(setup):
