@@ -9,7 +9,7 @@ from torch import nn
 
 import trainlab as tl
 from trainlab.recipes.image.commands import evaluate, experiment, sample
-from trainlab.recipes.image.config import AUTHORS
+from trainlab.recipes.image.config import AUTHORS, Conventions
 from trainlab.recipes.image.importing import convert, import_checkpoint
 from trainlab.recipes.image.recipe import FlowInOne
 
@@ -144,6 +144,10 @@ def test_subclasses_in_the_style_of_release_0_1_take_effect(mine, monkeypatch):
             return torch.full((len(batch["input"]), 3, 8, 8), self.config.sample_steps / 10)
 
     recipe, batch = Older(mine[0].recipe.config, mine[0].recipe.frozen), first_batch(mine[0])
+    with pytest.warns(UserWarning, match="adds scale, which is logged and not trained on"):
+        loss = recipe.loss(batch)
+    assert loss.value == loss.logs["flow"] and loss.logs["scale"] == recipe.contrast  # as in that release
+    recipe.term_weights = lambda: {"scale": 1}
     (loss := recipe.loss(batch)).value.backward()
     assert recipe.contrast.grad == 1 and loss.value == loss.logs["flow"] + loss.logs["scale"]
     assert (recipe.previews(batch)["pairs"].data[4:8] == 0.2).all()
@@ -168,13 +172,15 @@ def test_a_run_takes_over_the_conventions_of_its_start_in_both_directions(pairs,
     config = experiment(
         pairs, "paper", init_from=mine[1].path, autoencoder="fitted", tower_layers=0, **TINY
     ).recipe.config
-    assert {name: getattr(config, name) for name in AUTHORS} == {
-        name: vars(mine[0].recipe.config)[name] for name in AUTHORS
-    }
+    assert vars(Conventions()).items() <= vars(config).items()
 
     experiment(pairs, **TINY | AUTHORS, valid_frechet=False).fit(out=tmp_path, steps=1, batch_size=2)
-    recipe = experiment(pairs, init_from=tmp_path, **TINY).recipe
-    assert AUTHORS.items() <= vars(recipe.config).items() and not recipe.feature_mean.any()
+    setup = experiment(pairs, init_from=tmp_path, **TINY, valid_frechet=False)
+    assert all(getattr(setup.recipe.config, name) == AUTHORS[name] for name in vars(Conventions()))
+    assert not setup.recipe.feature_mean.any()
+    # Release 0.1 took these two from the preset, and its runs must still resume.
+    with pytest.warns(UserWarning, match="has framing='both', exp_scale=False, and this recipe has not"):
+        setup.fit(out=tmp_path / "tuned", steps=1, batch_size=2)
 
 
 def authors_weights(tower=True):

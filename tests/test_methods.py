@@ -14,9 +14,11 @@ from test_segmentation_research import BRIEF, TINY, write_cases, write_cimd_resu
 import trainlab as tl
 from trainlab.builtin import BUILTINS
 from trainlab.recipes.segmentation.commands import evaluate, experiment
+from trainlab.recipes.segmentation.diffusion import Diffusion
 from trainlab.recipes.segmentation.recipe import Segmentation
 
 PINNED = Path(__file__).with_name("format-1")
+SIZES = ["--image-size=8", "--width=4", "--multipliers=1", "--latent-widths=2", "--batch-size=4", "--respacing=2"]
 strict = pytest.mark.filterwarnings("error::UserWarning")
 
 
@@ -88,7 +90,7 @@ def test_a_subclass_trains_resumes_scores_samples_and_forks_by_its_name(data, tm
         "    def sampler(self, predictor, diffusion, noise, generator):\n"
         "        return noise * 0 + 1\n"
     )
-    sizes = ["--image-size=8", "--width=4", "--multipliers=1", "--latent-widths=2", "--batch-size=4", "--out=run"]
+    sizes = [*SIZES, "--out=run"]
     named = ["--recipe", "all_marked.py:Marked"]
     for steps in (1, 2):
         assert (
@@ -145,3 +147,64 @@ def test_a_field_that_a_run_lacks_is_a_change_only_away_from_its_default(tmp_pat
     assert "floor_gaps" not in tl.Run("run").directory.record()["recipe"]["config"]
     refusal = call(*words, "--floor-gaps", status=2)
     assert "config.floor_gaps" in refusal and "config.special_logits" not in refusal
+
+
+class Shorter(Segmentation):
+    length = 50
+
+    def build_schedule(self):
+        return Diffusion.from_betas(torch.linspace(0.001, 0.2, self.length))
+
+
+@strict
+def test_another_class_or_an_edited_one_is_named(data, tmp_path, monkeypatch):
+    class Sampler(Shorter):
+        def sampler(self, predictor, diffusion, noise, generator):
+            return torch.ones_like(noise)
+
+    run = experiment(data, recipe=Shorter, heads=2, **TINY).fit(out=tmp_path / "run", **BRIEF)
+    assert type(run.load()) is Shorter and run.load() is not run.load()
+    assert evaluate(run.path, into=Sampler, samples=1)["metrics"]["hm_iou"] == 1
+    with pytest.warns(UserWarning, match="Shorter . Segmentation, which does not inherit"):
+        evaluate(run.path, into=Segmentation, samples=1)
+    with pytest.warns(UserWarning) as said:
+        experiment(data, init_from=run.path, **TINY).fit(out=tmp_path / "tuned", **BRIEF)
+    assert ["your Shorter" in str(said[0].message), "has heads=2" in str(said[1].message)] == [True, True]
+
+    monkeypatch.setattr(Shorter, "length", 60)
+    with pytest.warns(UserWarning, match="Shorter.length +50 +. 60"):
+        evaluate(run, samples=1)
+    monkeypatch.setattr(Shorter, "build_schedule", lambda self: Diffusion.named("cosine", 50))
+    with pytest.warns(UserWarning, match="code of Shorter.build_schedule"):
+        evaluate(run.path, into=Sampler, samples=1)
+
+
+@pytest.mark.parametrize("length", [50, 4000])
+def test_a_schedule_that_is_assigned_trains_on_all_its_steps_and_is_not_lost(data, tmp_path, length):
+    setup = experiment(data, **TINY)
+    setup.recipe.diffusion = Diffusion.named("cosine", length)
+    torch.manual_seed(0)
+    assert 0.9 * length < setup.recipe.times.draw(500, torch.device("cpu"))[0].max() < length
+    run = setup.fit(out=tmp_path / "run", **BRIEF)
+    with pytest.raises(ValueError, match="schedule_summary.* had been changed"):
+        evaluate(run.path)
+
+
+def test_a_stock_term_may_be_left_out(data):
+    class WithoutKl(Segmentation):
+        def loss_terms(self, batch, prediction):
+            return {"mse": super().loss_terms(batch, prediction)["mse"]}
+
+    setup = experiment(data, recipe=WithoutKl, **TINY)
+    loss = setup.recipe.loss(setup.recipe.collate([setup.train[0]]))
+    assert loss.value == loss.logs["mse"] and "kl" not in loss.logs
+
+
+@strict
+def test_a_run_keeps_the_conventions_of_a_start_that_has_been_deleted(data, tmp_path, call):
+    experiment(data, up_heads=2, **TINY).fit(out=tmp_path / "start", **BRIEF)
+    words = ["train", "segmentation", "--data", data, *SIZES, "--init-from", tmp_path / "start", "--json"]
+    call(*words, "--out", tmp_path / "run", "--steps=1")
+    shutil.rmtree(tmp_path / "start")
+    assert call(*words, "--out", tmp_path / "run", "--steps=2")["step"] == 2
+    assert tl.Run(tmp_path / "run").load().config.up_heads == 2

@@ -158,6 +158,9 @@ def test_terms_and_weights_must_agree(data):
     assert built(AsInTheFirstRelease).loss(batch).value == 50 * theirs.logs["mouth"]
     with pytest.raises(ValueError, match="Did you mean mouth"):
         built(Mistyped).loss(batch)
+    stock.head = torch.nn.Linear(1, 1)
+    with pytest.warns(UserWarning, match="head.weight, head.bias will not be trained"):
+        stock.optimizers(0.1)
 
 
 def test_generate_gives_a_stack_for_each_task(data):

@@ -131,7 +131,11 @@ def test_the_path_and_the_times_reach_training_and_scoring(data, stock, recipe):
     assert with_seed(run.load(into=recipe).loss, batch).value != with_seed(run.load().loss, batch).value
     changed = evaluate(run, samples=1, into=recipe)
     assert changed["flow_loss"] != scores["flow_loss"] and changed["mel_l1"] == scores["mel_l1"]
-    assert changed["baseline"]["flow_gaussian"] != scores["baseline"]["flow_gaussian"]
+    if recipe is Curved:  # that baseline knows only the straight path
+        assert "flow_gaussian" not in changed["baseline"]
+        assert changed["baseline"]["flow_zero"] != scores["baseline"]["flow_zero"]
+    else:
+        assert changed["baseline"]["flow_gaussian"] != scores["baseline"]["flow_gaussian"]
 
 
 def test_a_part_that_only_calls_the_stock_one_changes_nothing(data):

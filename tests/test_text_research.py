@@ -300,8 +300,8 @@ def test_a_fine_tuning_run_keeps_the_imports_vocabulary_and_may_add_infilling(tm
     with pytest.raises(ValueError, match="another tokeniser"):
         experiment(tmp_path / "prepared", init_from=out)
 
-    with pytest.warns(UserWarning, match="infill=0"):
-        run = experiment(few, init_from=out, infill=0.5, sample_steps=4).fit(out=tmp_path / "run", steps=1, lr=0)
+    run = experiment(few, init_from=out, infill=0.5, sample_steps=4).fit(out=tmp_path / "run", steps=1, lr=0)
+    assert not run.warnings  # the user asked for this difference from the import
     assert outcome(run.load())[:2] == pytest.approx(outcome(tl.load(out))[:2])
     assert sample(run, prompt="4 2")["samples"][0].startswith("4 2")
 

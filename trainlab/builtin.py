@@ -39,6 +39,11 @@ class Builtin:
         kept = {*defaults, *described.get("imported", {}).get("settled", ())}
         return json.loads(json.dumps(defaults | {name: value for name, value in config.items() if name in kept}))
 
+    def assumed_by(self, described: Mapping[str, Any]) -> dict[str, Any]:
+        """All the values that its weights assume, also those which a run that starts there takes from its preset."""
+        names, config = getattr(self.module("config"), "ASSUMED_BY_WEIGHTS", ()), described.get("config") or {}
+        return {name: config[name] for name in names if name in config} | self.fixed_by(described)
+
 
 BUILTINS = {
     "segmentation": Builtin("segmentation", "Segmentation"),

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import PIL.Image
@@ -16,6 +17,7 @@ from trainlab.recipes.portrait.identities import gallery_for
 from trainlab.recipes.portrait.importing import convert, import_checkpoint
 from trainlab.recipes.portrait.landmarks import Topology
 from trainlab.recipes.portrait.layers import corner_grid
+from trainlab.recipes.portrait.objective import region_term
 from trainlab.recipes.portrait.people import Frame, Person
 from trainlab.recipes.portrait.recipe import Portrait
 from trainlab.recipes.portrait.refining import GUIDES
@@ -74,11 +76,20 @@ def network_outputs(model: Portrait, batch: dict[str, Tensor]) -> dict[str, Tens
     }
 
 
+def pooled(made: list[Tensor], real: list[Tensor], mask: Tensor) -> Tensor:
+    """The authors divide a region's error by its area in the whole batch. Ours does so if the batch is one picture."""
+
+    def stacked(pictures: Tensor) -> Tensor:
+        return torch.cat(list(pictures), dim=1)[None]
+
+    return region_term([*map(stacked, made)], [*map(stacked, real)], stacked(mask))
+
+
 def losses(export: Path, model: Portrait, batch: dict[str, Tensor]) -> dict[str, Tensor]:
     """Both phases of a step of the full stage. The cases have no perceptual terms, which need VGG-19."""
     config = replace(model.config, stage="full", adversarial_weight=1, warp_weight=0, perceptual_weight=0)
     model = tl.load(export, into=Portrait(config, Topology.face_mesh()))
-    with at(Progress(1, 1, 0, len(batch["picture"]))):
+    with at(Progress(1, 1, 0, len(batch["picture"]))), mock.patch(f"{Portrait.__module__}.region_term", pooled):
         loss, critic = model.loss(batch), model.critic_loss(batch)
     found = {theirs: model.term_weights()[ours] * loss.logs[ours] for theirs, ours in TERMS.items()}
     return found | {"loss_disc_gan": critic.value, "critic_scores": model.verdicts(batch["picture"] / 255)[0][-1]}

@@ -72,6 +72,9 @@ def compare(case: Case) -> Iterator[Comparison]:
         whole = training_pass(imported(case, "both channels", learn_sigma=True), batch, io["t"], io["noise"])
         ours["output"] = torch.cat([ours["output"], whole["output"][:, 1:]], dim=1)
 
+    if "vb" in ours:  # the authors report this term with its weight
+        ours["vb"] = ours["vb"] * model.term_weights().get("vb", 1)
+
     latents = [f"{encoder}_{part}" for encoder in ("prior", "posterior") for part in ("mean", "log_sigma")]
     for name in ("noisy_mask", "output", *latents):
         yield Comparison(name, ours[name], io[name], absolute=case.tolerance("output"))

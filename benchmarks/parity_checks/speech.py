@@ -1,6 +1,7 @@
 """MahaTTS v2's S2A. The authors' tensors are (B, channels, time), and ours are (B, time, channels)."""
 
 import dataclasses
+import re
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -60,7 +61,8 @@ def compare(case: Case) -> Iterator[Comparison]:
 
     # The case's sample was made from the references as they are, and is still normalised.
     recipe.config = dataclasses.replace(recipe.config, fill_references=False)
-    mels = torch.stack(recipe.generate(batch, noise=io["noise"].mT))
+    steps = re.search(r"(\d+) even Euler steps", case.about["tensors"]["sample"]["meaning"])
+    mels = torch.stack(recipe.generate(batch, steps and int(steps[1]), noise=io["noise"].mT))
     sample = (mels - io["mean"]) / io["deviation"]
     yield Comparison("sample", sample.mT, io["sample"], absolute=case.tolerance("sample"))
 

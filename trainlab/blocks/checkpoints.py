@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .files import Location, existing
+from .files import Location, absolute
 from ..engine.base.config import printable
 from ..engine.store.weights import load_state
 
@@ -68,7 +68,8 @@ def _plain(value: Any, config: Any = None) -> Any:
 
 def read_checkpoint(file: Location) -> dict[str, Any]:
     """The dictionary in a safetensors or PyTorch file, with its tensors on the CPU and any config as plain values."""
-    path = existing(file)
+    if not (path := absolute(file)).exists():
+        raise FileNotFoundError(f"The checkpoint {path} does not exist. Check it for a typing mistake.")
     if path.is_dir():
         raise ValueError(f"{path} is a folder. Give the checkpoint's file.")
     if path.suffix.lower() == ".safetensors":

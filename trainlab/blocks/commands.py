@@ -31,8 +31,16 @@ from ..engine.contract.settings import Settings
 from ..engine.launch.batches import Result, with_model_on_ranks
 from ..engine.session.arguments import builtin_of
 from ..engine.session.run import Run, recipe_in_memory
-from ..engine.store.export import described_at, is_export, load, read_export
-from ..engine.store.identity import Change, config_of, differing_values, fingerprint, read_identity, side_by_side
+from ..engine.store.export import described_at, is_export, lacks_trained_class, load, read_export
+from trainlab.engine.store.identity import (
+    Change,
+    config_of,
+    differing_code,
+    differing_values,
+    fingerprint,
+    read_identity,
+    side_by_side,
+)
 
 # %% ../../nbs/blocks/05_commands.ipynb #74b5c2f8
 Split = Literal["train", "val", "test", "all"]
@@ -53,24 +61,19 @@ def with_given(config: C, **changes: Any) -> C:
     return dataclasses.replace(config, **given)  # type: ignore[type-var]
 
 
-def _warn_of_differences(given: Any, described: Mapping[str, Any], run: Run | None, path: Path) -> None:
+def _warn_of_differences(given: Recipe, described: Mapping[str, Any], run: Run | None, path: Path) -> None:
     """Name what the recipe that the user gave has otherwise than the one that was trained."""
-    ours, theirs = config_of(given) or {}, described["config"] or {}
-    changes = [
-        Change(name, repr(theirs[name]), repr(ours[name]))
-        for name in ours
-        if theirs.get(name, ours[name]) != ours[name]
-    ]
-    if run and type(given).__name__ == described["class"]:
-        values = (
-            read_identity(run.directory.identity_file)["values"],
-            fingerprint(given, Settings(**run.settings)).values,
-        )
-        changes += [change for change in differing_values(*values) if not change.what.startswith("self.config")]
+    ours, theirs, name = config_of(given) or {}, described["config"] or {}, type(given).__name__
+    changes = differing_values(*({key: repr(value) for key, value in one.items()} for one in (theirs, ours)))
+    if lacks_trained_class(given, described):
+        changes.append(Change("class", described["class"], f"{name}, which does not inherit from it"))
+    elif run:
+        then, now = read_identity(run.directory.identity_file), fingerprint(given, Settings(**run.settings))
+        values = {key: value for key, value in now.values.items() if not key.startswith("self.config")}
+        changes += differing_code(then["code"], now.code)
+        changes += differing_values(then["values"], values) if name == described["class"] else []
     if changes:
-        warnings.warn(
-            f"into differs from the recipe that {path} was trained with:\n{side_by_side(changes)}", stacklevel=1
-        )
+        warnings.warn(f"This recipe differs from the one that trained {path}:\n{side_by_side(changes)}", stacklevel=1)
 
 
 class OpenedRun:
@@ -104,7 +107,7 @@ class OpenedRun:
         self.config = self.recipe.config = with_given(self.recipe.config, **changes)
 
     def _load(self, which: str | int, ema: float | None, into: Any) -> Any:
-        described, is_given = described_at(self.path), into is not None
+        described = described_at(self.path)
         if into is None and self.run and (described.get("modified") or not builtin_of(self.run)):
             into = recipe_in_memory(self.run)
         if isinstance(into, Recipe):
@@ -117,7 +120,7 @@ class OpenedRun:
             self._weights = {"step": about.get("step"), "ema": about.get("ema")}
         else:
             raise ValueError(f"{self.path} is an export, which has one set of weights. Leave out which and ema.")
-        if is_given and isinstance(recipe, Recipe):
+        if into is not None and isinstance(recipe, Recipe):
             _warn_of_differences(recipe, described, self.run, self.path)
         return recipe
 

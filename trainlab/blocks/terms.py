@@ -6,7 +6,7 @@
 __all__ = ['per_example', 'weighted_sum']
 
 # %% ../../nbs/blocks/12_terms.ipynb #4d063b2d
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from torch import Tensor
 
@@ -20,10 +20,13 @@ def per_example(name: str, term: Tensor) -> Tensor:
     return term.flatten(1).mean(dim=1) if term.ndim > 1 else term
 
 
-def weighted_sum(terms: Mapping[str, Tensor], weights: Mapping[str, float]) -> Tensor:
-    """The sum of `terms`, each times its weight. It has a number for each example if any term has."""
+def weighted_sum(terms: Mapping[str, Tensor], weights: Mapping[str, float], optional: Collection[str] = ()) -> Tensor:
+    """The sum of `terms`, each times its weight. It has a number for each example if any term has.
+
+    Only the names in `optional` may have a weight and no term.
+    """
     for name, weight in weights.items():
-        if weight and name not in terms:
+        if weight and name not in terms and name not in optional:
             raise ValueError(f"term_weights names {name}, which loss_terms does not return. {nearest(name, terms)}")
     if not terms:
         raise ValueError("loss_terms returned no term. Return at least one tensor, by name.")

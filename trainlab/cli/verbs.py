@@ -138,14 +138,15 @@ def train(target: str, words: list[str]) -> dict[str, Any]:
     given = _read(f"trainlab train {target}", make, words, {"training": training, "recipe": own, "config": config})
 
     out = given.get("out", Path("runs", target.rpartition(":")[2].lower()))
-    if commands and not given.get("overwrite") and (record := _record_to_resume(RunDirectory(out))):
-        given["preset"] = builtin(target, "config").presets.for_resuming(given.get("preset", "demo"), record)
+    resumed = _record_to_resume(RunDirectory(out)) if commands and not given.get("overwrite") else None
+    if resumed:
+        given["preset"] = builtin(target, "config").presets.for_resuming(given.get("preset", "demo"), resumed)
     arguments = {name: value for name, value in given.items() if name in own or name in config}
     if commands and arguments.get("recipe"):
         arguments["recipe"] = users_subclass(arguments["recipe"])
-    start_is_gone = arguments.get("init_from") and not Path(arguments["init_from"]).expanduser().exists()
-    if commands and start_is_gone and "imported" in described_at(out) and not given.get("overwrite"):
-        arguments["init_from"] = out  # the run knows the model as well as the import that it started from did
+    if resumed and (start := arguments.get("init_from")) and not Path(start).expanduser().exists():
+        arguments = BUILTINS[target.lower()].fixed_by(resumed["recipe"]) | arguments  # what the start handed down
+        arguments |= {"init_from": out} if "imported" in described_at(out) else {}  # for its assets
     seed_all(given.get("seed", 0), "initial weights")
     with _preparing_on(given.get("device") if "device" in training else None):
         experiment = _as_experiment(make(**arguments), target)
@@ -287,7 +288,8 @@ def _evaluate_users(run: Run, target: str, words: list[str]) -> dict[str, Any]:
     if ":" not in target or isinstance(make := users_function(target), type):
         raise ValueError(
             f"--recipe {target} is not a function of yours. Give file.py:function or module:function, which returns "
-            "tl.Experiment(recipe, train, valid), so that there is validation data to score on."
+            "tl.Experiment(recipe, train, valid), so that there is validation data to score on. "
+            "For a subclass of a built-in recipe, give file.py:Class."
         )
     options = [
         Option("which", str, "the checkpoint: last, best or a step"),

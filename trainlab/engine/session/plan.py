@@ -38,7 +38,7 @@ from trainlab.engine.session.comparing import (
 )
 from ..store.checkpoints import Base, Checkpoints, DamagedCheckpoint
 from ..store.directory import FORMAT, set_aside
-from ..store.export import WEIGHTS, described_at
+from ..store.export import WEIGHTS, described_at, lacks_trained_class
 from trainlab.engine.store.identity import (
     Change,
     config_of,
@@ -263,21 +263,30 @@ def _lost_statistics(job: Job) -> list[str]:
 
 
 def _other_function(job: Job) -> list[str]:
-    """A warning if the weights of `init_from` fit a built-in recipe whose config makes them compute something else."""
+    """Warnings if the weights of `init_from` fit a built-in recipe whose class or config is not theirs."""
     source = Path(job.settings.init_from or "").expanduser().resolve()
     folder = source.parent if source.name == WEIGHTS else source
     start, builtin = described_at(folder), builtin_base(type(job.recipe))
     if builtin is None or builtin != builtin_behind(start):
         return []
-    if getattr(job.recipe, "_inherited_from", None) == folder:  # so any difference is one that the user asked for
-        return []
-    ours, theirs = config_of(job.recipe) or {}, builtin.fixed_by(start)
-    if not (others := [f"{name}={value!r}" for name, value in theirs.items() if ours.get(name) != value]):
-        return []
-    return [
-        f"{folder} has {listing(others)}, and this recipe has not, so the same weights may compute something else "
-        "here. Unless that is meant, give that folder to experiment as init_from, which takes these over."
+    found, ours, theirs = [], config_of(job.recipe) or {}, builtin.assumed_by(start)
+    if lacks_trained_class(job.recipe, start):
+        found.append(
+            f"{folder} was trained with your {start['class']}, and this {type(job.recipe).__name__} does not inherit "
+            "from it. Unless that is meant, name the class as recipe, or as --recipe file.py:Class."
+        )
+    is_inherited = getattr(job.recipe, "_inherited_from", None) == folder
+    asked_for = builtin.fixed_by(start) if is_inherited else {}  # these differ only if the user has said so
+    others = [
+        f"{name}={value!r}" for name, value in theirs.items() if ours.get(name) != value and name not in asked_for
     ]
+    if others:
+        remedy = "give experiment those values" + ("" if is_inherited else ", and that folder as its init_from")
+        found.append(
+            f"{folder} has {listing(others)}, and this recipe has not, so the same weights may compute something "
+            f"else here. Unless that is meant, {remedy}."
+        )
+    return found
 
 
 def _initialise(job: Job, state: dict[str, Any], reshaped: list[str]) -> str:

@@ -18,6 +18,7 @@ from ..base.config import say, whole_number
 from ..base.devices import Device, release_memory, using
 from ..base.files import read_json
 from ..base.processes import devices_here
+from ..contract.inner import private_copy
 from ..contract.recipe import is_probing, progress
 from ..contract.settings import check_trackers
 from ..launch.trackers import start_tracker
@@ -57,6 +58,10 @@ class Run(RunReader):
         on_end, self._on_end = self._on_end, None
         if on_end and (path := on_end()) != self.path:  # its folder was renamed while it trained
             RunReader.__init__(self, path)
+
+    def _remembered_subclass(self) -> Any:
+        is_known = self._setup is not None and "base" in self.directory.record()["recipe"]
+        return private_copy(recipe_in_memory(self)) if is_known else None
 
     def stop(self, wait: bool = True) -> Self:
         """Save and end at the next step. Blocks until then, unless `wait` is false or the recipe itself is calling."""

@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['config_of', 'is_builtin', 'fingerprint', 'identify', 'read_identity', 'renew', 'Footprint', 'digest_call',
-           'digest_callbacks', 'Change', 'differences', 'differing_values', 'differing_validation', 'side_by_side']
+           'digest_callbacks', 'Change', 'differing_code', 'differences', 'differing_values', 'differing_validation',
+           'side_by_side']
 
 # %% ../../../nbs/engine/store/07_identity.ipynb #c5545169
 import difflib
@@ -214,12 +215,17 @@ def _changed_lines(old: str | None, new: str | None) -> tuple[str, str]:
     return "\n".join(before) or "(nothing)", "\n".join(after) or "(nothing)"
 
 
-def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Change]:
-    changes = [
-        Change(f"code of {name}", *_changed_lines(old["code"][name]["source"], code["source"]))
-        for name, code in new["code"].items()
-        if name in old["code"] and not same_function(old["code"][name], code)
+def differing_code(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Change]:
+    """Among the functions that both have."""
+    return [
+        Change(f"code of {name}", *_changed_lines(old[name]["source"], code["source"]))
+        for name, code in new.items()
+        if name in old and not same_function(old[name], code)
     ]
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Change]:
+    changes = differing_code(old["code"], new["code"])
     newer_fields = set(new.get("at_default", ())) - old["facts"].keys()
     ignored = newer_fields.union(old.get("struck", []))
     changes += [

@@ -243,8 +243,13 @@ class RunReader(RunRecords):
         """
         place = None if device is None else choose_devices(device)[0]
         state = self._tied_weights(which, ema, ema_length)
+        into = self._remembered_subclass() if into is None else into
         model = with_weights(state, self.directory.record()["recipe"], self.path, into)
         return model if place is None else model.to(place)
+
+    def _remembered_subclass(self) -> nn.Module | None:
+        """A copy of the subclass of a built-in recipe that this run trained. Only the `Run` from `fit` has one."""
+        return None
 
     def export(
         self,

@@ -44,7 +44,7 @@ from ...engine.session.experiment import Experiment
 from ...engine.session.run import Run
 from ...engine.store.export import described_at
 from .autoencoders import FITTED, KlAutoencoder
-from .config import AUTHORS, Config, preset_for, presets
+from .config import Config, preset_for, presets
 from .data import Decoded, Interleaved, examples_of, fit_autoencoder
 from trainlab.recipes.image.frozen import (
     AUTOENCODER_FILE,
@@ -141,16 +141,6 @@ def prepare(
     return {"examples": _count(packed), "skipped": listing.problems, "stats": stats, "out": packed.name}
 
 # %% ../../../nbs/recipes/image/13_commands.ipynb #1c6f8b42
-def _config_from(
-    preset: str | Preset, init_from: Location | None, changes: dict[str, Any]
-) -> tuple[Config, dict[str, Any]]:
-    """The preset, then what the start hands down, then the user's `changes`."""
-    changes, start = inherited(init_from, "image", changes), described_at(init_from).get("config") or {}
-    if AUTHORS.keys() <= presets.find(preset).config.keys():
-        changes = {name: start[name] for name in AUTHORS if name in start} | changes
-    return preset_for(preset, changes)
-
-
 def _settle_shift(config: Config, frozen: Frozen, init_from: Location | None) -> None:
     """If `latent_shift` was left open, it is that of the weights that we start from, or else the autoencoder's own."""
     if config.latent_shift is not None:
@@ -192,7 +182,7 @@ def experiment(
     preset: demo or paper
     recipe: a subclass of FlowInOne to build in its place
     """
-    config, settings = _config_from(preset, init_from, changes)
+    config, settings = preset_for(preset, inherited(init_from, "image", changes))
     listing = list_pairs(data, config.synthetic_pairs)
     frozen = _frozen_for(listing, config, init_from)
     _settle_shift(config, frozen, init_from)

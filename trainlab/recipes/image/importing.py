@@ -286,7 +286,7 @@ def import_checkpoint(
     flags |= dict(autoencoder=autoencoder, latent_scale=latent_scale, latent_shift=latent_shift)
     given = {name: value for name, value in flags.items() if value is not None}
     path, weights = _chosen_file(existing(file), live)
-    require_empty(absolute(out), "out=")
+    require_empty(absolute(out))
     recipe = convert(tensors_in(read_checkpoint(path), prefixes=("module.", "_orig_mod.")), path, **given)
     settled = {field.name for field in fields(Config)} - _LEFT_OPEN
     folder = write_import(recipe, out, path, settled, weights)

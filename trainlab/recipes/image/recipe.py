@@ -8,6 +8,7 @@ __all__ = ['Batch', 'Prediction', 'FlowInOne']
 # %% ../../../nbs/recipes/image/11_recipe.ipynb #a984c0fd
 import dataclasses
 import math
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -21,6 +22,7 @@ from ...blocks.layers import too_big_for_previews
 from ...blocks.metrics import frechet, gaussian
 from ...blocks.resampling import resize
 from ...blocks.terms import per_example, weighted_sum
+from ...engine.base.config import listing
 from ...engine.base.extras import need
 from ...engine.contract.previews import Image, Preview
 from ...engine.contract.recipe import Loss, Recipe, batch_noise, note_as_stock, overrides
@@ -235,13 +237,17 @@ class FlowInOne(Recipe):
 
     def loss(self, batch: Batch) -> Loss:
         means = {name: per_example(name, term).mean() for name, term in self.terms(batch).items()}
-        weights = self.term_weights()
-        if not overrides(
-            self, FlowInOne, "term_weights"
-        ):  # a subclass may leave a term out, and not think of its weight
-            weights = {name: weight for name, weight in weights.items() if name in means}
+        weights, trained = self.term_weights(), means
+        if overrides(self, FlowInOne, "terms") and not overrides(self, FlowInOne, "loss_terms"):
+            trained = {name: mean for name, mean in means.items() if name == "flow" or name in weights}
+        if only_logged := [name for name in means if name not in trained]:
+            warnings.warn(
+                f"{type(self).__name__}.terms adds {listing(only_logged)}, which is logged and not trained on. To "
+                "train on it, give it a weight in term_weights, or return it from loss_terms.",
+                stacklevel=1,
+            )
         damage = {} if self.config.cache else {"damaged_share": batch["skipped"].float().mean()}
-        return Loss(weighted_sum(means, weights), logs=means | damage)
+        return Loss(weighted_sum(trained, weights, optional=("prior", "contrast")), logs=means | damage)
 
     def batch_of(self, pictures: Sequence[PIL.Image.Image], uses_source: bool | Sequence[bool] = True) -> Batch:
         """Input pictures as a batch for `generate`."""

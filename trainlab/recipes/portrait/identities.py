@@ -22,7 +22,8 @@ from .recipe import Portrait
 def stored_identity(file: Any, name: str, unit: bool = True, width: int | None = None) -> Tensor:
     if file is None:
         raise ValueError(
-            f"identity=stored needs a vector for {name}, in a file ending in _id.npy. Add it, "
+            f"identity=stored needs a vector for {name}, in a file ending in _id.npy. Put src_PERSON_id.npy beside "
+            "(not in) each folder PERSON, and NAME_id.npy beside a source picture NAME.png; "
             "or train a new model with another --identity."
         )
     vector = torch.from_numpy(read_array(file)).float().reshape(1, -1)

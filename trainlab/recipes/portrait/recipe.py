@@ -6,6 +6,7 @@
 __all__ = ['Portrait']
 
 # %% ../../../nbs/recipes/portrait/14_recipe.ipynb #0a4d1cf4
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -18,9 +19,10 @@ from ...blocks.layers import too_big_for_previews
 from ...blocks.resampling import grid_sample
 from ...blocks.terms import weighted_sum
 from ...blocks.vision import vision_model
+from ...engine.base.config import listing
 from ...engine.contract.inner import inner_steps, private_copy, rate_groups, reptile
 from ...engine.contract.previews import Preview
-from ...engine.contract.recipe import Loss, Phase, Recipe, note_as_stock, overrides, progress
+from ...engine.contract.recipe import Loss, Phase, Recipe, helper_parameters, note_as_stock, overrides, progress
 from ...engine.data.loading import to_device
 from .config import Config
 from .generator import Batch, Generator, Outputs, regions
@@ -191,7 +193,7 @@ class Portrait(Recipe):
         terms, weights = self.terms(batch), self.term_weights()
         if overrides(self, Portrait, "terms"):  # such a subclass may leave terms out, and weighs its own by the config
             weights = {name: weights.get(name, getattr(self.config, f"{name}_weight", 1)) for name in terms}
-        total = weighted_sum(terms, weights).mean()
+        total = weighted_sum(terms, weights, optional=Portrait.term_weights(self)).mean()
         return Loss(total, logs={name: term.detach().mean() for name, term in terms.items()})
 
     def critic_loss(self, batch: Batch) -> Loss:
@@ -207,8 +209,20 @@ class Portrait(Recipe):
         return phases | ({"critic": Phase(adam(self.critics.parameters()), critic_loss, clip)} if self.fights else {})
 
     def optimizers(self, lr: float) -> dict[str, Phase]:
+        self._warn_of_untrained()
         meta = self.config.stage == "meta"
         return self.phases(lr, self.loss, self.critic_reptile if meta else self.critic_loss)
+
+    def _warn_of_untrained(self) -> None:
+        if any(overrides(self, Portrait, name) for name in ("optimizers", "phases")):
+            return
+        held = {*self.generator.parameters(), *self.critics.parameters(), *helper_parameters(self)}
+        if names := [name for name, p in self.named_parameters() if p.requires_grad and p not in held]:
+            warnings.warn(
+                f"{listing(names)} will not be trained, since only the generator and the discriminators are. "
+                "Make it a part of self.generator, or freeze it.",
+                stacklevel=1,
+            )
 
     def after_step(self, notes: list[Any]) -> None:
         for layer in self.spectral_layers():

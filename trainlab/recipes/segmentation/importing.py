@@ -18,8 +18,9 @@ from torch import Tensor, nn
 
 from ...blocks.commands import seeded
 from ...blocks.files import Location, absolute
-from ...blocks.importing import Conversion, write_import
+from ...blocks.importing import Conversion, queries_first, write_import
 from ...engine.base.config import say, whole_number
+from ...engine.base.files import require_empty
 from .checkpoints import choose_file, read_weights
 from .config import AUTHORS, Config, Conventions
 from .recipe import Segmentation
@@ -82,10 +83,8 @@ def _without_kernel(tensor: Tensor) -> Tensor:
     return tensor.flatten(1) if tensor.ndim > 1 else tensor
 
 
-def _queries_first(rows: Tensor, heads: int) -> Tensor:
-    """A weight or bias whose rows run (head, q/k/v, channel), with rows that run (q/k/v, head, channel)."""
-    rows = _without_kernel(rows)
-    return rows.unflatten(0, (heads, 3, -1)).transpose(0, 1).flatten(0, 2)
+def _attention_rows(rows: Tensor, heads: int) -> Tensor:
+    return queries_first(_without_kernel(rows), heads)
 
 # %% ../../../nbs/recipes/segmentation/16_importing.ipynb #7f7c7a82
 _RESIDUAL = dict(
@@ -113,7 +112,7 @@ def _take_unet(conversion: Conversion, recipe: Segmentation, attention_order: st
             for our_part, their_part in (_RESIDUAL | skip).items():
                 conversion.take_layer(f"{ours}.{our_part}", f"{theirs}.{their_part}")
         elif isinstance(layer, Attention):
-            rows = partial(_queries_first, heads=layer.heads if attention_order == "legacy" else 1)
+            rows = partial(_attention_rows, heads=layer.heads if attention_order == "legacy" else 1)
             conversion.take_layer(f"{ours}.norm", f"{theirs}.norm")
             conversion.take_layer(f"{ours}.out", f"{theirs}.proj_out", through=_without_kernel)
             conversion.take_layer(f"{ours}.qkv", f"{theirs}.qkv", through=rows, bias_through=rows)
@@ -202,6 +201,7 @@ def import_checkpoint(
     flags = {**network, **diffusion, "attention_order": attention_order, "rescale_timesteps": rescale_timesteps}
     given = {name: value for name, value in flags.items() if value is not None}
 
+    require_empty(absolute(out))
     chosen, weights = choose_file(absolute(file), live)
     recipe = convert(read_weights(chosen), chosen, **given)
     written = write_import(recipe, out, chosen, settled=SETTLED, weights=weights)

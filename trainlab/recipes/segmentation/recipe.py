@@ -93,6 +93,14 @@ class Segmentation(Recipe):
         self.register_buffer("image_std", torch.ones(()))
         note_as_stock(self)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A schedule that is assigned later gets training times of its own length, and shows as a change."""
+        super().__setattr__(name, value)
+        if name == "diffusion":
+            self.schedule_summary = f"{len(value)} steps, mean signal {value.alpha_bar.mean():.6g}"
+            if type(times := getattr(self, "times", None)) is TimeSampler and times.timesteps != len(value):
+                self.times = TimeSampler(len(value), times.loss_aware).to(self.image_mean.device)
+
     @classmethod
     def from_config(cls, config: Mapping[str, Any], assets: Path) -> Self:
         return cls(Config(**config))
@@ -172,7 +180,7 @@ class Segmentation(Recipe):
         y_t = self.diffusion.corrupt(batch["mask"], t, noise)
         prediction = Prediction(t, noise, y_t, *self.predict(batch["image"], y_t, t, batch.get("label")))
         terms = _checked(self.loss_terms(batch, prediction), len(t))
-        return terms | {"total": weighted_sum(terms, self.term_weights())}
+        return terms | {"total": weighted_sum(terms, self.term_weights(), optional=("vb", "kl"))}
 
     def loss(self, batch: Mapping[str, Any]) -> Loss:
         y = batch["mask"]

@@ -88,6 +88,8 @@ def _flow_losses(recipe: Speech, items: Sequence[Item], shuffled: Sequence[Item]
         data, never = recipe.normalise(own["mel"]), torch.zeros(len(rows), dtype=torch.bool, device=device)
         fields = {"flow_loss": recipe.velocities(own, never)[0], "flow_shuffled": recipe.velocities(other, never)[0]}
         fields |= {"flow_zero": lambda x, t: 0 * x, "flow_gaussian": lambda x, t: gaussian_velocity(x, t, SIGMA)}
+        if overrides(recipe, Speech, "path"):
+            del fields["flow_gaussian"]  # which is the best velocity only on the straight path
         mask, t = mask_of(own["frames"], data.shape[1]), recipe.draw_times(len(rows)).to(device)
         noise = torch.randn_like(data)
         made = {name: predict_on(recipe.path, velocity, data, mask, t, noise) for name, velocity in fields.items()}

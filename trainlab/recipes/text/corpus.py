@@ -68,7 +68,7 @@ def _encode(tokenizer: Tokenizer, batch: list[Piece]) -> list[np.ndarray]:
         if isinstance(tokenizer, Ids):
             raise ValueError(
                 f"{batch[error.text].place}: {error}. The tokeniser is ids, so write each text as the model's token "
-                "ids with spaces between them, or choose another --tokenizer."
+                "ids with spaces between them, or train or import the model with another --tokenizer."
             ) from None
         raise ValueError(
             f"{batch[error.text].place}: {error} that the model was trained with. "
