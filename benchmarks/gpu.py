@@ -34,7 +34,11 @@ PAPERS: dict[str, tuple[int, dict[str, Any]]] = {
     "segmentation": (8, {}),
     "text": (16, {"tokenizer": "characters"}),
     "speech": (32, {}),
-    "portrait": (2, {"stage": "full", "identity": "random", "perceptual": "random", "perceptual_layers": None}),
+    # The authors' lines need OpenCV, which a bare GPU image may lack.
+    "portrait": (
+        2,
+        dict(stage="full", identity="random", perceptual="random", perceptual_layers=None, line_style="pillow"),
+    ),
     # This autoencoder shrinks by 4 and the paper's by 8, so at 128 pixels the networks have the paper's sizes.
     "image": (16, dict(embedder="random", autoencoder="fitted", latent_scale=None, image_size=128, synthetic_pairs=64)),
 }
