@@ -302,6 +302,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                     'trainlab.cli.verbs._record_to_resume': ('cli/verbs.html#_record_to_resume', 'trainlab/cli/verbs.py'),
                                     'trainlab.cli.verbs._split_off_recipe': ('cli/verbs.html#_split_off_recipe', 'trainlab/cli/verbs.py'),
                                     'trainlab.cli.verbs._stage_of': ('cli/verbs.html#_stage_of', 'trainlab/cli/verbs.py'),
+                                    'trainlab.cli.verbs._subclass_named': ('cli/verbs.html#_subclass_named', 'trainlab/cli/verbs.py'),
                                     'trainlab.cli.verbs.builtin': ('cli/verbs.html#builtin', 'trainlab/cli/verbs.py'),
                                     'trainlab.cli.verbs.check': ('cli/verbs.html#check', 'trainlab/cli/verbs.py'),
                                     'trainlab.cli.verbs.evaluate': ('cli/verbs.html#evaluate', 'trainlab/cli/verbs.py'),

@@ -90,7 +90,7 @@ class OpenedRun:
         which: str | int,
         ema: float | None,
         *,
-        method: str | None = None,
+        method: str,
         into: Any = None,
         **changes: Any,
     ) -> None:
@@ -98,7 +98,7 @@ class OpenedRun:
         self.assets = self.path / "assets"
         self.run: Any = run if isinstance(run, Run) else None if is_export(self.path) else Run(self.path)
         self.recipe = self._load(which, ema, into)
-        if method and builtin_base(type(self.recipe)) != BUILTINS[method]:
+        if builtin_base(type(self.recipe)) != BUILTINS[method]:
             raise ValueError(
                 f"{self.path} holds a {type(self.recipe).__name__}, which is no {method} recipe. "
                 "Use the commands of its own method, or run.validate and run.predict."
@@ -159,7 +159,7 @@ class OpenedRun:
         data: str,
         split: str,
         examples: int,
-        baselines: Mapping[str, Mapping[str, float]] | None = None,
+        baselines: Mapping[str, Mapping[str, float]],
         **more: Any,
     ) -> dict[str, Any]:
         """The result of `evaluate`: the scores, and what they were measured on.
@@ -167,7 +167,7 @@ class OpenedRun:
         For every method, `metrics` holds the model's scores by name, and `baselines` the same for each baseline.
         """
         metrics = {name: float(value) for name, value in scores.items() if isinstance(value, float)}
-        alike = {"metrics": metrics, "baselines": {name: dict(one) for name, one in (baselines or {}).items()}}
+        alike = {"metrics": metrics, "baselines": {name: dict(one) for name, one in baselines.items()}}
         return scores | more | {"data": data, "split": split, "examples": examples} | self._weights | alike
 
 # %% ../../nbs/blocks/05_commands.ipynb #7894571a

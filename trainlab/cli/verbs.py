@@ -73,10 +73,14 @@ def users_function(target: str) -> Callable[..., Any]:
 _SUBCLASS = Option("recipe", str | None, "your subclass of the method's recipe, as file.py:Class")
 
 
+def _subclass_named(target: str) -> type | None:
+    named = users_function(target) if ":" in target else None
+    return named if isinstance(named, type) and builtin_base(named) else None
+
+
 def users_subclass(target: str) -> type:
     """`module:Class` or `path/to/file.py:Class`, which must inherit from a built-in recipe."""
-    named = users_function(target) if ":" in target else None
-    if not (isinstance(named, type) and builtin_base(named)):
+    if (named := _subclass_named(target)) is None:
         raise ValueError(f"--recipe {target} is not a subclass of a built-in recipe. Give one as file.py:Class.")
     return named
 
@@ -314,10 +318,10 @@ def _evaluate_users(run: Run, target: str, words: list[str]) -> dict[str, Any]:
 
 def evaluate(path: str, words: list[str]) -> dict[str, Any]:
     target, rest = _split_off_recipe("eval", words)
-    named = users_function(target) if target and ":" in target else None
-    if target and not (isinstance(named, type) and builtin_base(named)):
+    subclass = _subclass_named(target) if target else None
+    if target and not subclass:
         return _evaluate_users(Run(path), target, rest)
-    return _on_run("eval", "evaluate", path, rest, users_subclass(target) if target else None)
+    return _on_run("eval", "evaluate", path, rest, subclass)
 
 # %% ../../nbs/cli/02_verbs.ipynb #0a1dcf12
 def import_(target: str, words: list[str]) -> dict[str, Any]:

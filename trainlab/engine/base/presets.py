@@ -49,11 +49,10 @@ class Presets(Generic[C]):
     variants: Mapping[tuple[str, str], Values]
 
     def current(self) -> dict[str, Preset]:
-        defaults = {field.name: field.default for field in fields(self.config_class)}  # type: ignore[arg-type]
         found = {}
         for name, (config, settings) in self.table.items():
             variants = {variant: values for (owner, variant), values in self.variants.items() if owner == name}
-            found[name] = Preset(name, *json.loads(json.dumps([defaults | config, settings, variants])))
+            found[name] = self._completed({"name": name, "config": config, "settings": settings, "variants": variants})
         return found
 
     def released(self) -> dict[str, Preset]:
@@ -61,10 +60,10 @@ class Presets(Generic[C]):
         stored = json.loads(files("trainlab").joinpath("presets-0.1.json").read_bytes()).get(self.recipe, [])
         return {f"{values['name']}-0.1": self._completed(values) for values in stored}
 
-    def _completed(self, stored: Mapping[str, Any]) -> Preset:
-        """A stored preset, with the default of each field that the config has gained since."""
+    def _completed(self, values: Mapping[str, Any]) -> Preset:
+        """A preset of JSON values, with the default of each field that it lacks, such as one that is newer than it."""
         defaults = {field.name: field.default for field in fields(self.config_class)}  # type: ignore[arg-type]
-        return Preset(**{**stored, "config": json.loads(json.dumps(defaults)) | stored["config"]})
+        return Preset(**json.loads(json.dumps({**values, "config": defaults | values["config"]})))
 
     def find(self, preset: str | Preset) -> Preset:
         if isinstance(preset, Preset):
