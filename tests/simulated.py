@@ -8,6 +8,7 @@ import importlib.util
 import os
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -36,7 +37,25 @@ def install():
     spec.loader.exec_module(tool)
     tool.install()
     torch.cuda.get_device_name = lambda *_: "Simulated GPU"
+    leave_the_device_as_threads_end()
     return tool
+
+
+def leave_the_device_as_threads_end():
+    """The simulator gives each thread a dispatch mode, and never takes it back.
+
+    C++ would then release the mode after `join` has returned, which needs the GIL. If the interpreter is shutting down
+    by then, the process aborts with "terminate called without an active exception".
+    """
+    run = threading.Thread._bootstrap_inner
+
+    def run_and_leave(thread):
+        try:
+            run(thread)
+        finally:
+            torch._C._pop_torch_dispatch_stack(None)
+
+    threading.Thread._bootstrap_inner = run_and_leave
 
 
 def forbid_waits_on_request(tool):
