@@ -13,7 +13,7 @@ parser.read(here / "settings.ini", encoding="utf-8")
 settings = parser["DEFAULT"]
 extras = {key.removesuffix("_requirements"): settings[key].split() for key in settings if key.endswith("_requirements")}
 # The others are large and serve one option each, so their tests run only where they are installed.
-tested = ("dev", "lab", "hub", "speech", "vocos", "image", "portrait", "wandb", "tensorboard")
+tested = ("dev", "lab", "hub", "medical", "speech", "vocos", "image", "portrait", "wandb", "tensorboard")
 extras["dev"] = sorted({package for name in tested for package in extras[name]})
 
 

@@ -14,6 +14,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from .cache import keep_while_alive
+
 # %% ../../nbs/blocks/02_arrays.ipynb #2cdbb53f
 class MappedArray:
     """A read-only file of `count` numbers."""
@@ -26,6 +28,7 @@ class MappedArray:
                 f"{path} should have {count * self.dtype.itemsize:,} bytes and "
                 f"{'is missing' if size is None else f'has {size:,}'}. Delete its folder and prepare the data again."
             )
+        keep_while_alive(self, path)
         self._map: mmap.mmap | None = None
         self._touched = 0
 

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['Split', 'Problem', 'Items', 'seeded', 'with_given', 'OpenedRun', 'require_split', 'describe_splits',
-           'prepared_report', 'output_folder', 'as_prepared', 'evenly', 'unused_name', 'unused_names',
-           'describe_problems', 'tolerate']
+           'describe_example', 'say_data', 'prepared_report', 'output_folder', 'as_prepared', 'evenly', 'unused_name',
+           'unused_names', 'describe_problems', 'tolerate']
 
 # %% ../../nbs/blocks/05_commands.ipynb #c6569f96
 import dataclasses
@@ -181,6 +181,20 @@ def require_split(items: Items, source: object, split: str | None = None) -> Ite
 
 def describe_splits(sizes: Mapping[str, int]) -> str:
     return ", ".join(f"{size:,} {split}" for split, size in sizes.items())
+
+
+def describe_example(place: str, **parts: object) -> str:
+    """One line about an example, such as "a.csv, line 2: speaker 'ann', text 'Hello.'". Empty parts are left out."""
+    shown = {name: repr(value) for name, value in parts.items() if value not in ("", None)}
+    told = (f"{name.replace('_', ' ')} {text[:100]}{'…' * (len(text) > 100)}" for name, text in shown.items())
+    return f"{place}: {', '.join(told)}" if shown else place
+
+
+def say_data(stats: Mapping[str, Any], *facts: str) -> None:
+    """Print the `layout` that `stats` names, what was made of it, and its `first` example, where it has one."""
+    say("Data: " + "; ".join(filter(None, [stats["layout"], *facts])) + ".")
+    if stats.get("first"):
+        say(f"First example: {stats['first']}")
 
 
 def prepared_report(prepared: Any) -> dict[str, Any]:

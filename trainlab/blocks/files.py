@@ -5,17 +5,17 @@
 # %% auto #0
 __all__ = ['Location', 'SYNTHETIC', 'LONGEST_LINE', 'DEEPEST', 'absolute', 'is_synthetic', 'existing', 'natural', 'folders_below',
            'files_below', 'find_ignoring_case', 'split_named', 'split_in_name', 'split_folders', 'encoding_of',
-           'undecodable', 'overlong', 'read_lines']
+           'undecodable', 'overlong', 'content_suffix', 'read_lines']
 
 # %% ../../nbs/blocks/01_files.ipynb #be24f180
 import codecs
-import gzip
 import io
 import os
 import re
-import zlib
+import sys
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from importlib import import_module
 from pathlib import Path
 from unicodedata import normalize
 
@@ -117,6 +117,8 @@ def split_folders(paths: Iterable[Path]) -> dict[Path, str]:
 # %% ../../nbs/blocks/01_files.ipynb #b2656257
 _MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32", codecs.BOM_UTF8: "utf-8"}
 _MARKS |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+_ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ\0": "lzma", b"\x28\xb5\x2f\xfd": _ZSTD}  # their modules
 codecs.register_error("trainlab.nul", lambda error: ("\0", error.end))  # type: ignore[attr-defined]
 
 
@@ -140,10 +142,16 @@ def overlong(place: str) -> ValueError:
     return ValueError(f"{place} is over {LONGEST_LINE:,} characters long. Put each example on a line of its own.")
 
 
+def content_suffix(path: Path) -> str:
+    """The suffix that says what a file holds, in lower case: ".jsonl" for Train.JSONL.zst."""
+    return Path(re.sub(r"\.(gz|bz2|xz|zst|zstd)$", "", path.name.lower())).suffix
+
+
 def read_lines(path: Path, encoding: str | None = None, most: int = -1) -> Iterator[tuple[int, str]]:
-    """Numbered lines without their ends; gzip is undone. Given `most`, a longer one comes in pieces of that size."""
+    """Numbered lines without their ends, decompressed. Given `most`, a longer one comes in pieces of that size."""
     with path.open("rb") as stored:
-        raw = gzip.GzipFile(fileobj=stored) if stored.peek(2)[:2] == b"\x1f\x8b" else stored
+        compression = next((name for mark, name in _COMPRESSIONS.items() if stored.peek(6).startswith(mark)), None)
+        raw = import_module(compression).open(stored) if compression else stored
         number = 1
         try:
             name = encoding_of(raw.peek(4), encoding)
@@ -157,5 +165,9 @@ def read_lines(path: Path, encoding: str | None = None, most: int = -1) -> Itera
                 number += line.endswith("\n")
         except UnicodeError:  # UTF-16 or UTF-32 was named, and there is no mark to give the byte order
             raise undecodable(f"{path}, line {number}", name) from None
-        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise ValueError(f"{path} is a damaged gzip file, at line {number} ({error}). Copy it again.") from None
+        except Exception as error:  # each decompressor has errors of its own
+            if isinstance(error, ValueError) or not compression:
+                raise
+            raise ValueError(
+                f"{path}, line {number}: the compressed file is damaged ({error}). Copy it again."
+            ) from None
