@@ -34,6 +34,17 @@ class Mean(tl.Recipe):
 def make(size: int = 4, fail: bool = False):
     return tl.Experiment(Mean(fail), torch.ones(size), settings={"steps": 3})
 """
+UNUSABLE = """
+class Unreadable(torch.utils.data.Dataset):
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        raise OSError("no such picture")
+
+def make_unusable():
+    return Mean(False), Unreadable()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -168,6 +179,28 @@ def test_paths_with_spaces_accents_and_a_tilde(call, tmp_path, monkeypatch):
     run = tl.Run("~/mes données/à voir")
     assert run.path.parent == tmp_path / "mes données" and run.settings["lr"] == 1e-4
     assert tl.load(run.export("~/modèle 1")).sample(1)[0].tokens is not None and (tmp_path / "modèle 1").is_dir()
+
+
+def test_the_cache_is_listed_and_cleared_but_for_what_is_in_use(call, tmp_path, monkeypatch):
+    from trainlab.recipes.text.commands import experiment
+
+    monkeypatch.setenv("TRAINLAB_CACHE", str(tmp_path / "cache"))
+    assert "no entries" in call("cache")
+    for name in ("a.txt", "b.txt"):
+        (tmp_path / name).write_text("one\ntwo\nthree\n")
+    call("check", "text", "--data", tmp_path / "a.txt")
+    in_use = experiment(tmp_path / "b.txt")
+    assert "a.txt" in call("cache") and len(call("cache", "list", "text", "--json")["entries"]) == 2
+    assert call("cache", "clear", "speech", "--json")["removed"] == 0
+    cleared = call("cache", "clear", "--json")
+    assert cleared["removed"] == 1 and [entry["source"] for entry in cleared["entries"]] == [str(tmp_path / "b.txt")]
+    assert in_use.recipe.tokenizer.decode(in_use.train[0]) == "one" and (tmp_path / "a.txt").exists()
+
+
+def test_check_exits_2_when_nothing_is_usable(call, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "unusable.py").write_text(MINE + UNUSABLE)
+    assert "none of this data is usable" in call("check", "unusable:make_unusable", status=2)
 
 
 def test_input_beyond_the_limits_is_refused_by_name(call, tmp_path):

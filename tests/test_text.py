@@ -1,11 +1,15 @@
 """The text recipe: its sources, its presets and its commands."""
 
+import bz2
 import gzip
 import json
+import lzma
 import shutil
 import subprocess
 import sys
 
+import pandas
+import pyarrow
 import pytest
 import torch
 from toys import assert_close_weights, assert_same_run
@@ -20,6 +24,7 @@ LINES = [f"café {n} {'ab' * (n % 7)}|" for n in range(60)]
 TEXT = "\n".join(LINES) + "\n"
 TINY = dict(width=16, blocks=1, heads=2, condition=8, max_length=24, sample_steps=4)
 RECORDS = "".join(json.dumps({"id": n, "text": line}) + "\n" for n, line in enumerate(LINES))
+TABLE = pandas.DataFrame({"title": 'a, "b"\nc', "Text": LINES})
 ALIKE = {
     "mark.txt": TEXT.encode("utf-8-sig"),
     "windows.TXT": TEXT.replace("\n", "\r\n").encode(),
@@ -28,6 +33,15 @@ ALIKE = {
     "wide.txt": TEXT.replace("\n", "\r\n").encode("utf-16"),
     "records.jsonl": ("\ufeff" + RECORDS.replace("\n", "\r\n\r\n")).encode(),
     "records.jsonl.gz": gzip.compress(RECORDS.encode()),
+    "records.jsonl.zst": pyarrow.compress(RECORDS.encode(), "zstd", asbytes=True),
+    "records.JSONL.bz2": bz2.compress(RECORDS.encode()),
+    "lines.txt.xz": lzma.compress(TEXT.encode()),
+    "list.json": TABLE.to_json(orient="records", indent=1).encode(),
+    "table.csv": TABLE.to_csv().encode(),
+    "excel.csv": ("sep=;\r\n" + TABLE.to_csv(sep=";", index=False, lineterminator="\r\n")).encode("utf-8-sig"),
+    "table.tsv.gz": gzip.compress(TABLE.to_csv(sep="\t").encode()),
+    "one column.csv": TABLE[["Text"]].to_csv(index=False).encode(),
+    "table.parquet": TABLE.to_parquet(),
 }
 
 
@@ -80,13 +94,37 @@ def test_folders_and_data_sets_read_like_the_file(lines, tmp_path, monkeypatch):
         ("a.txt", b"", "a.txt is empty"),
         ("a.txt", b"fine\ncaf\xe9\n", "a.txt, line 2: this is not UTF-8 text. Save the file as UTF-8, or name"),
         ("a.jsonl", b'{"text": "one"}\n{"text": "tw\n', "a.jsonl, line 2: this is not valid JSON"),
-        ("a.csv", b"id,text\n1,one\n", "this is a table"),
+        ("a.csv", b"id,body\n1,one\n", "no field 'text' among ['id', 'body']. Name the right one with --field"),
+        ("a.csv", b'id,text\n1,"one\n', "a.csv, line 2: this is not valid CSV"),
+        ("a.txt.xz", lzma.compress(b"one\n" * 99)[:-9], "the compressed file is damaged"),
+        ("a.tar.gz", gzip.compress(b"\0" * 512), "this is an archive"),
+        ("a.parquet", b"one", "cannot be read as Parquet"),
     ],
 )
 def test_bad_text_is_named(call, tmp_path, name, content, named):
     (tmp_path / name).write_bytes(content)
     assert named in call("train", "text", "--data", tmp_path / name, "--out", tmp_path / "run", status=2)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_folder_of_parquet_files_keeps_its_splits_and_field(call, trained, tmp_path):
+    (data := tmp_path / "corpus" / "data").mkdir(parents=True)
+    (tmp_path / "corpus" / "notes.txt").write_text("These are no examples.")
+    for name, rows in {"train-00000-of-00001": LINES[:50], "validation-0": LINES[50:53], "test-0": LINES[53:]}.items():
+        pandas.DataFrame({"body": rows, "text": 1}).to_parquet(data / f"{name}.parquet")
+    stats = call("check", "text", "--data", data.parent, "--field", "body", "--json")["stats"]
+    assert stats["splits"] == {"train": 50, "val": 3, "test": 7} and LINES[53] in stats["first"]
+    assert stats["layout"] == "the field 'body' of Parquet, in 3 file(s) (not read: notes.txt)"
+    assert evaluate(trained, data, field="body", samples=2, draws=1)["examples"] == 7
+
+
+@pytest.mark.parametrize("field", ["text", "conversations"])
+@pytest.mark.parametrize("name", ["chats.jsonl", "chats.parquet"])
+def test_chats_get_one_message(call, tmp_path, name, field):
+    chats = pandas.DataFrame({"id": range(30), "conversations": [[{"from": "human", "value": "Hello"}]] * 30})
+    chats.to_json(tmp_path / "chats.jsonl", orient="records", lines=True)
+    chats.to_parquet(tmp_path / "chats.parquet")
+    assert call("check", "text", "--data", tmp_path / name, "--field", field, status=2).count("holds chats") == 1
 
 
 def test_check_counts_and_lists(call, tmp_path):

@@ -15,6 +15,7 @@ from contextlib import contextmanager, nullcontext, redirect_stdout
 from typing import Any
 
 from .. import __version__
+from .cache import cache, cache_lines
 from .doctor import doctor
 from .starters import new
 from ..engine.base.config import nearest, printable
@@ -33,6 +34,7 @@ Train generative models, on one CPU or many GPUs.
   trainlab report RUN [--out FILE]               one self-contained HTML file
   trainlab new [RECIPE] [--out FILE]             a starter notebook; without RECIPE, for a model of your own
   trainlab new --project NAME [--out DIR]        a small nbdev project, which exports the package NAME
+  trainlab cache [clear] [RECIPE]                what was prepared for earlier runs; remove it
   trainlab doctor                                versions, devices, extras and a trial launch
 
 RECIPE is segmentation, text, speech, image, portrait, or module:function for your own. RUN is the --out of a training.
@@ -40,7 +42,7 @@ eval and sample also take an export. For a subclass of a built-in recipe, they a
 For all of a verb's options, add --help after RECIPE or RUN. They may come from --config FILE; --json prints JSON."""
 _VERBS = {"train": "train", "check": "check", "prepare": "prepare", "eval": "evaluate", "sample": "sample"}
 _VERBS |= {"import": "import_", "watch": "watch", "report": "report"}
-_WITHOUT_TORCH = {"new": new, "doctor": doctor}
+_WITHOUT_TORCH = {"new": new, "cache": cache, "doctor": doctor}
 
 # %% ../../nbs/cli/03_main.ipynb #bf20474d
 @contextmanager
@@ -109,9 +111,10 @@ def main(argv: list[str] | None = None) -> int:
         print(USAGE, file=sys.stdout if words else sys.stderr)
         return 0 if words else 2
     wants_json = "--json" in words
+    words = [word for word in words if word != "--json"] or ["--json"]
     try:
         with _output_to_stderr() if wants_json else nullcontext():
-            result = _dispatch([word for word in words if word != "--json"] or ["--json"])
+            result = _dispatch(words)
     except KeyboardInterrupt:
         print("trainlab: interrupted", file=sys.stderr)
         return 130
@@ -121,6 +124,9 @@ def main(argv: list[str] | None = None) -> int:
             print(as_json({"error": str(error)}))
         return status
     if os.environ.get("RANK", "0") == "0" or "LOCAL_RANK" not in os.environ:  # under a launcher, one rank speaks
-        lines = as_lines({name: value for name, value in result.items() if name not in ("metrics", "baselines")})
+        shown = {name: value for name, value in result.items() if name not in ("metrics", "baselines")}
+        lines = cache_lines(result) if words[0] == "cache" else as_lines(shown)
         print(as_json(result) if wants_json else printable("\n".join(lines)))
+    if words[0] == "check" and not result["examples"]:
+        return _explain(ValueError("none of this data is usable. Mend what is listed as skipped, or give other data."))
     return 0 if result.get("ok", True) else 1

@@ -21,6 +21,7 @@ from trainlab.blocks.commands import (
     output_folder,
     prepared_report,
     require_split,
+    say_data,
     tolerate,
     with_given,
 )
@@ -75,7 +76,7 @@ def _tokenizer_of(init_from: Location | None, changes: dict[str, Any]) -> Tokeni
 def check(data: Location | None = None, preset: str | Preset = "demo", **changes: Any) -> dict[str, Any]:
     """Read all the text, and report what was found and what cannot be used.
 
-    data: a text file, JSON Lines, a folder, a Hugging Face data set, or brackets; by default, Python's reference
+    data: a text file, a table, a folder, a Hugging Face data set, or brackets; by default, Python's reference
     preset: demo, paper, wikitext, brackets or short-brackets
     """
     return prepared_report(_open(data, preset, changes)[0])
@@ -87,7 +88,7 @@ def prepare(
     """Write the text's tokens to a folder that `--data` takes.
 
     out: a new or empty folder
-    data: a text file, JSON Lines, a folder, a Hugging Face data set, or brackets
+    data: a text file, a table, a folder, a Hugging Face data set, or brackets
     preset: whose tokeniser and length to use
     """
     corpus = _open(data, preset, changes, out=out)[0]
@@ -118,7 +119,7 @@ def experiment(
 ) -> Experiment:
     """The recipe, its data and its settings. `recipe` is a subclass, and `changes` are fields of `Config`.
 
-    data: a text file, JSON Lines, a folder, a Hugging Face data set, or brackets; by default, Python's reference
+    data: a text file, a table, a folder, a Hugging Face data set, or brackets; by default, Python's reference
     preset: demo, paper, wikitext, brackets or short-brackets
     """
     changes = inherited(init_from, "text", changes)
@@ -126,10 +127,11 @@ def experiment(
     corpus, config, settings = _open(data, preset, changes, tokenizer)
     tolerate(corpus.record["skipped"], len(corpus.ragged), corpus.source, "text", share=0)
     stats = corpus.stats()
-    splits = describe_splits(stats["splits"])
-    say(
-        f"Data: {stats['layout']}; {stats['tokens']:,} tokens of {stats['vocabulary']:,} kinds; rows: {splits}. "
-        f"Over {config.max_length} tokens: {stats['overlong']:,} texts. Left out: {stats['left_out']:,}."
+    say_data(
+        stats,
+        f"{stats['tokens']:,} tokens of {stats['vocabulary']:,} kinds",
+        f"rows: {describe_splits(stats['splits'])}",
+        f"{stats['overlong']:,} texts over {config.max_length} tokens, {stats['left_out']:,} left out",
     )
     made = build_recipe(recipe, TextModel, seed, config, corpus.tokenizer)
     if tokenizer and init_from:
@@ -140,9 +142,9 @@ def experiment(
     return experiment_of(made, train, valid or None, settings, presets.find(preset), measured=["length_counts"])
 
 # %% ../../../nbs/recipes/text/21_commands.ipynb #fdc1ffab
-def _corpus_of(opened: OpenedRun, encoding: str | None) -> Corpus:
+def _corpus_of(opened: OpenedRun, encoding: str | None, field: str | None) -> Corpus:
     tokenizer, source = opened.recipe.tokenizer, opened.source
-    corpus = open_corpus(source, with_given(opened.config, encoding=encoding or None), tokenizer)
+    corpus = open_corpus(source, with_given(opened.config, encoding=encoding or None, field=field), tokenizer)
     has_longer_rows = corpus.record["reading"]["max_length"] > opened.config.max_length
     if is_prepared(absolute(source)) and (corpus.tokenizer.digest != tokenizer.digest or has_longer_rows):
         raise ValueError(
@@ -172,6 +174,7 @@ def evaluate(
     seed: int = 0,
     processes: int = 1,
     into: Any = None,
+    field: str | None = None,
 ) -> dict[str, Any]:
     """Score a run on held-out text, beside n-gram baselines.
 
@@ -181,6 +184,7 @@ def evaluate(
     draws: times per row for the diffusion modes' bound
     judge: a causal language model by name or folder, for generative perplexity
     limit: score at most so many rows, evenly spaced
+    field: which field or column of the data holds the text; by default, the run's
     which: the checkpoint: last, best or a step
     ema: use the average with this decay rate instead of the raw weights
     sampler: by default the run's, as are sample_steps and temperature
@@ -191,7 +195,7 @@ def evaluate(
         whole_number(name, value, 1)
     choices = dict(sampler=sampler, sample_steps=sample_steps, temperature=temperature)
     opened = OpenedRun(run, data, which, ema, method="text", into=into, **choices)
-    corpus, recipe = _corpus_of(opened, encoding), opened.recipe
+    corpus, recipe = _corpus_of(opened, encoding, field), opened.recipe
     rows = require_split(corpus.rows(split, limit), corpus.source, split)
     recipe.check_network()
     if caveat := recipe.mode.caveat():

@@ -30,7 +30,7 @@ class Reading:
     overlong: split longer texts, or drop them
     held_out: the share at the end of the text that is the test split, unless the data names its splits
     encoding: of files without a byte-order mark; by default UTF-8
-    field: which field of JSON Lines or column of a data set holds the text
+    field: which field or column holds the text, in JSON Lines, CSV, Parquet or a data set
     wikitext: undo WikiText's spaces around punctuation
     """
 

@@ -17,7 +17,7 @@ import numpy as np
 from tqdm import tqdm
 
 from ...blocks.arrays import Ragged, RaggedWriter
-from ...blocks.commands import Problem, describe_problems, evenly
+from ...blocks.commands import Problem, describe_example, describe_problems, evenly
 from ...blocks.files import Location
 from ...blocks.prepared import Prepared, open_prepared, read_prepared
 from .config import FROM_THE_TEXT, Reading
@@ -98,9 +98,10 @@ def _write(folder: Path, source: Source, reading: Reading, tokenizer: Tokenizer 
     problems: list[Problem] = []
     counts: Counter[str] = Counter(examples=0, overlong=0, left_out=0)
     splits: dict[str, range] = {}
-    continues, last = bytearray(), None
+    continues, last, example = bytearray(), None, ""
     with RaggedWriter(folder / "rows", np.min_scalar_type(tokenizer.size).name) as writer:
         for split, batch in _batches(source, reading, problems, "Tokenising"):
+            example = example or describe_example(batch[0].place, text=batch[0].text[:200])
             first = splits[split].start if split in splits else writer.items
             for (_, place), ids in zip(batch, _encode(tokenizer, batch), strict=True):
                 same, last, rows = place == last, place, [ids]
@@ -128,7 +129,8 @@ def _write(folder: Path, source: Source, reading: Reading, tokenizer: Tokenizer 
                 Ragged(folder / "rows", writer.layout()), flags, splits["train"], share
             )
     tokenizer.save(folder / "tokenizer")
-    record = {"source": source.name, "layout": source.layout, "reading": _options(reading), "rows": writer.layout()}
+    record: dict[str, Any] = {"source": source.name, "layout": source.layout, "first": example}
+    record |= {"reading": _options(reading), "rows": writer.layout()}
     return record | {"splits": {k: [v.start, v.stop] for k, v in splits.items()}, "counts": counts, "skipped": problems}
 
 
@@ -186,6 +188,7 @@ class Corpus:
             "mean_length": layout["values"] / layout["items"],
             "overlong": counts["overlong"],
             "left_out": counts["left_out"],
+            "first": self.record.get("first"),
         }
 
 

@@ -6,7 +6,6 @@
 __all__ = ['PYTHON', 'PIECE', 'Reader', 'Piece', 'Source', 'open_source']
 
 # %% ../../../nbs/recipes/text/08_sources.ipynb #53af13b4
-import json
 import mimetypes
 import re
 import sys
@@ -17,8 +16,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...blocks.commands import Problem
-from ...blocks.files import Location, absolute, existing, files_below, read_lines, split_in_name, split_named
+from trainlab.blocks.files import (
+    Location,
+    absolute,
+    content_suffix,
+    existing,
+    files_below,
+    read_lines,
+    split_in_name,
+    split_named,
+)
 from ...blocks.prepared import stamp
+from ...blocks.tables import JSON_SUFFIXES, Row, Table, open_table, plain_name
+from ...engine.base.config import listing
 from ...engine.base.extras import need
 from .embedded import BRACKETS, bracket_strings, python_lines
 
@@ -41,7 +51,7 @@ class Source:
     stamp: str  # changes with the contents
     splits: dict[str, list[Reader]] = field(default_factory=dict)  # only "train" if the source names none
 
-# %% ../../../nbs/recipes/text/08_sources.ipynb #3172d9e4
+# %% ../../../nbs/recipes/text/08_sources.ipynb #522777fc
 def _lines(path: Path, encoding: str | None) -> Iterator[Piece]:
     return (Piece(line, f"{path}, line {n}") for n, line in read_lines(path, encoding, PIECE) if line.strip())
 
@@ -62,51 +72,74 @@ def _document(path: Path, encoding: str | None) -> Iterator[Piece]:
             held, size = [], 0
     yield Piece(_tidy("".join(held)), str(path))
 
+# %% ../../../nbs/recipes/text/08_sources.ipynb #4e05b73f
+def _is_chat(value: Any) -> bool:
+    turns = value if isinstance(value, list) else []
+    return any(isinstance(turn, dict) and turn.keys() & {"role", "from"} for turn in turns)
 
-def _field(record: Any, name: str) -> str:
-    """A record's text; a ValueError says what is wrong with it."""
-    if not isinstance(record, dict):
-        raise ValueError(f'this is not a JSON object. Write each line as {{"{name}": "..."}}')
-    keys = [name] if name in record else [key for key in record if key.lower() == name.lower()]
+
+def _why_no_text(table: Table, name: str) -> str | None:
+    """What is wrong with the table as a whole, if the text cannot come from its column `name`."""
+    first = next(table.rows(), None)
+    if first is None:
+        return None
+    named = [column for column in table.columns if column.lower() == name.lower()]
+    if chats := [column for column in named or table.columns if _is_chat(first.values.get(column))]:
+        return (
+            f"it holds chats, whose field {chats[0]!r} is a list of turns. Join each chat into one text, in the "
+            "template that the model should learn, as tokenizer.apply_chat_template(turns, tokenize=False) does. "
+            'Save the results as lines of {"text": "..."}'
+        )
+    if not table.columns:
+        return first.problem or "its objects are empty. Give each a text"
+    if not named:
+        remedy = "Name the right one with --field"
+        if table.format in ("CSV", "TSV"):
+            remedy += ". If the table has no header, add one"
+        return f"there is no field {name!r} among {table.columns!r:.200}. {remedy}"
+    return None
+
+
+def _text_of(row: Row, name: str) -> str:
+    """A row's text; a ValueError says what is wrong with it."""
+    if row.problem:
+        raise ValueError(row.problem)
+    keys = [name] if name in row.values else [key for key in row.values if key.lower() == name.lower()]
     if not keys:
-        raise ValueError(f"there is no field {name!r} among {list(record)!r:.100}. Name the right one with --field")
-    if not isinstance(text := record[keys[0]], str):
+        raise ValueError(f"there is no field {name!r} among {list(row.values)!r:.100}. Add it, or remove the row")
+    if not isinstance(text := row.values[keys[0]], str):
         raise ValueError(f"its {name!r} is {text!r:.40}, not text. Correct or remove it")
     if re.search("[\ud800-\udfff]", text):
         raise ValueError(f"its {name!r} holds half of a surrogate pair. Correct or remove it")
     return _tidy(text)
 
 
-def _json_lines(path: Path, encoding: str | None, name: str, problems: list[Problem]) -> Iterator[Piece]:
-    for number, line in read_lines(path, encoding):
-        place = f"{path}, line {number}"
+def _texts_in(table: Table, name: str, problems: list[Problem]) -> Iterator[Piece]:
+    if reason := _why_no_text(table, name):
+        problems.append({"place": str(table.path), "reason": reason})
+        return
+    for row in table.rows([column for column in table.columns if column.lower() == name.lower()]):
         try:
-            if line.strip():
-                yield Piece(_field(json.loads(line), name), place)
-        except (json.JSONDecodeError, RecursionError) as error:
-            cause = f"{error.msg} at column {error.colno}" if isinstance(error, ValueError) else "nested too deeply"
-            problems.append(
-                {"place": place, "reason": f"this is not valid JSON ({cause}). Put one object on each line"}
-            )
+            yield Piece(_text_of(row, name), row.place)
         except ValueError as error:
-            problems.append({"place": place, "reason": str(error)})
+            problems.append({"place": row.place, "reason": str(error)})
 
-
-_BINARY = (".docx", ".xlsx", ".epub", ".npy", ".npz", ".pt", ".pkl", ".bin", ".safetensors", ".pyc", ".db", ".webp")
-
-
-def _suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+# %% ../../../nbs/recipes/text/08_sources.ipynb #52579bd9
+_TABLES = dict.fromkeys(JSON_SUFFIXES, "JSON") | {".csv": "CSV", ".tsv": "TSV", ".parquet": "Parquet"}
+_BINARY = {".docx", ".xlsx", ".xls", ".epub", ".npy", ".npz", ".pt", ".pkl", ".bin", ".safetensors", ".pyc", ".db"}
+_BINARY |= {".webp", ".arrow", ".feather", ".h5"}
+_PACKED = (".zip", ".tar", ".tgz", ".7z", ".rar", ".lz4", ".br")
 
 
 def _file_reader(path: Path, whole: bool, encoding: str | None, name: str) -> Reader:
     def read(problems: list[Problem]) -> Iterable[Piece]:
-        suffix, kind = _suffix(path), mimetypes.MimeTypes().guess_type(f"a{_suffix(path)}")[0] or ""
-        if suffix in (".jsonl", ".ndjson", ".json"):
-            return _json_lines(path, encoding, name, problems)
-        if suffix in (".csv", ".tsv"):
-            reason = "this is a table. Save its text as JSON Lines, or rename it to .txt to train on it as it is"
-        elif re.match(r"image|audio|video|application/(pdf|zip|x-tar|msword)", kind) or suffix in _BINARY:
+        suffix = content_suffix(path)
+        kind = mimetypes.MimeTypes().guess_type(f"a{suffix}")[0] or ""
+        if suffix in _TABLES:
+            return _texts_in(open_table(path, encoding, [plain_name(name)]), name, problems)
+        if suffix in _PACKED:
+            reason = "this is an archive. Unpack it, or move it away"
+        elif re.match(r"image|audio|video|application/(pdf|x-tar|msword)", kind) or suffix in _BINARY:
             reason = "this is not a plain text file. Save its text as .txt, or move it away"
         else:
             return (_document if whole else _lines)(path, encoding)
@@ -116,23 +149,50 @@ def _file_reader(path: Path, whole: bool, encoding: str | None, name: str) -> Re
     return read
 
 
+def _how_read(path: Path, whole: bool, name: str) -> str:
+    if kind := _TABLES.get(content_suffix(path)):
+        return f"the field {name!r} of {kind}"
+    return "text, with an example in each file" if whole else "text, with an example on each line"
+
+
+def _splits_of_files(path: Path, files: list[Path]) -> dict[Path, str] | None:
+    """The split of each file but a README or a licence; None unless most are named after splits."""
+    named = {file: split_in_name(str(file.relative_to(path))) for file in files}
+    data = [file for file in files if named[file] or not re.match("(?i)readme|licen[cs]e|copying", file.name)]
+    splits = {file: split for file in data if (split := named[file])}
+    if "train" not in splits.values() or 2 * len(splits) <= len(data):
+        return None
+    if strays := [file for file in data if file not in splits]:
+        raise ValueError(
+            f"{strays[0]} lies among files that are named after splits. Name it after one too, or move it away."
+        )
+    return splits
+
+
+def _splits_of_parquet(path: Path, files: list[Path]) -> dict[Path, str]:
+    """As in a data set from the Hub, a file that names no split is for training, as is a split that stands alone."""
+    splits = {file: split_in_name(str(file.relative_to(path))) or "train" for file in files}
+    if len(found := set(splits.values())) == 1:
+        return dict.fromkeys(files, "train")
+    if "train" not in found:
+        raise ValueError(
+            f"{path} has the splits {sorted(found)}, and none is train. Give the one to train on by itself."
+        )
+    return splits
+
+
 def _open_files(path: Path, encoding: str | None, name: str) -> Source:
     files = files_below(path)
-    named = {file: split_in_name(str(file.relative_to(path))) for file in files}
-    named = {
-        file: split
-        for file, split in named.items()
-        if split or not re.match("(?i)readme|licen[cs]e|copying", file.name)
-    }
-    by_split = "train" in named.values() and 2 * sum(map(bool, named.values())) > len(named)
-    source = Source(str(path), "a folder" if path.is_dir() else "a file", stamp(files))
-    for file, split in named.items() if by_split else dict.fromkeys(files, "train").items():
-        if split is None:
-            raise ValueError(
-                f"{file} lies among files that are named after splits. Name it after one too, or move it away."
-            )
-        whole = path.is_dir() and (not by_split or split_named(file.relative_to(path).parts[:-1]) is not None)
+    parquet = [file for file in files if file.suffix.lower() == ".parquet"]
+    splits = _splits_of_parquet(path, parquet) if parquet else _splits_of_files(path, files)
+    source, ways = Source(str(path), "", stamp(files)), []
+    for file, split in (splits or dict.fromkeys(files, "train")).items():
+        whole = path.is_dir() and (not splits or split_named(file.relative_to(path).parts[:-1]) is not None)
         source.splits.setdefault(split, []).append(_file_reader(file, whole, encoding, name))
+        ways.append(_how_read(file, whole, name))
+    source.layout = " and ".join(dict.fromkeys(ways)) + (f", in {len(ways):,} file(s)" if path.is_dir() else "")
+    if unread := [str(file.relative_to(path)) for file in files if splits and file not in splits]:
+        source.layout += f" (not read: {listing(unread, 4)})"
     return source
 
 # %% ../../../nbs/recipes/text/08_sources.ipynb #b98b5a7c
@@ -143,21 +203,18 @@ def _open_dataset(name: str, data: Any, text_field: str) -> Source:
         raise ValueError(f"{name} has the splits {list(parts)}, and none is train. Save the one to train on by itself.")
 
     def reader(key: str) -> Reader:
-        def read(problems: list[Problem]) -> Iterator[Piece]:
-            rows = parts[key].with_format(None)
-            columns = [column for column in rows.column_names if column.lower() == text_field.lower()]
-            if not columns:
-                raise ValueError(f"{name} has no column {text_field!r}. Name one of {rows.column_names} with --field.")
-            for number, record in enumerate(rows.select_columns(columns)):
-                try:
-                    yield Piece(_field(record, text_field), f"{name}, {key} row {number}")
-                except ValueError as error:
-                    problems.append({"place": f"{name}, {key} row {number}", "reason": str(error)})
+        part = parts[key].with_format("arrow")  # which decodes no pictures or sounds
 
-        return read
+        def rows(only: list[str] | None = None) -> Iterator[Row]:
+            batches = (part.select_columns(only) if only else part).iter(64)
+            records = (record for batch in batches for record in batch.to_pylist())
+            return (Row(f"{name}, {key} row {number}", record) for number, record in enumerate(records))
+
+        return partial(_texts_in, Table(Path(name), "a data set", part.column_names, rows), text_field)
 
     files = [Path(file["filename"]) for part in parts.values() for file in part.cache_files]
-    source = Source(name, "a Hugging Face data set", stamp(files) + "".join(p._fingerprint for p in parts.values()))
+    layout = f"the field {text_field!r} of a Hugging Face data set"
+    source = Source(name, layout, stamp(files) + "".join(p._fingerprint for p in parts.values()))
     for key, split in known.items():
         if split:
             source.splits.setdefault(split, []).append(reader(key))
@@ -178,7 +235,9 @@ def _load_dataset(name: str, load: Callable[[Any], Any]) -> Any:
 
 def _is_hub_name(text: str) -> bool:
     match = re.fullmatch(r"(\w[\w.-]*)/[\w.-]+(:[\w.-]+)?", text)
-    looks_local = not match or Path(match[1]).exists() or re.search(r"(?i)\.(txt|jsonl?|gz|md|parquet)$", text)
+    looks_local = (
+        not match or Path(match[1]).exists() or re.search(r"(?i)\.(txt|jsonl?|csv|tsv|gz|bz2|xz|zst|md|parquet)$", text)
+    )
     return text.startswith("hf:") or not looks_local
 
 # %% ../../../nbs/recipes/text/08_sources.ipynb #174bcda2
@@ -206,12 +265,5 @@ def open_source(data: Location | None, encoding: str | None = None, text_field: 
     path = existing(data)
     if (path / "dataset_dict.json").is_file() or (path / "state.json").is_file() and any(path.glob("*.arrow")):
         loaded = _load_dataset(str(path), lambda datasets: datasets.load_from_disk(str(path)))
-    elif tables := [file for file in files_below(path) if file.suffix.lower() == ".parquet"]:
-        splits: dict[str, list[str]] = {}
-        for file in tables:
-            split = split_in_name(str(file.relative_to(path)))
-            splits.setdefault(split or "train", []).append(str(file))
-        loaded = _load_dataset(str(path), lambda ds: {k: ds.Dataset.from_parquet(v) for k, v in splits.items()})
-    else:
-        return _open_files(path, encoding, text_field)
-    return _open_dataset(str(path), loaded, text_field)
+        return _open_dataset(str(path), loaded, text_field)
+    return _open_files(path, encoding, text_field)
