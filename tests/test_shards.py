@@ -1,6 +1,10 @@
 """Tar shards on the real loop, and against the webdataset library."""
 
+import io
+import random
+import tarfile
 import tracemalloc
+from pathlib import Path
 
 import pytest
 import torch
@@ -78,3 +82,74 @@ def test_memory_does_not_grow_with_the_shards(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert total == 20_000_000 and peak < 500_000
+
+
+def pack(path, names):
+    """A tar file of members in this order, each of which holds its own name."""
+    with tarfile.open(path, "w") as tar:
+        for name in names.split():
+            (member := tarfile.TarInfo(name)).size = len(name)
+            tar.addfile(member, io.BytesIO(name.encode()))
+    return path
+
+
+def contents(shards):
+    return [sorted(value.decode() for part, value in sample.items() if part[0] != "_") for sample in shards]
+
+
+def test_members_in_any_order_give_whole_samples(tmp_path):
+    names = [f"./d/{n}.{part}" for n in range(6) for part in ("in.png", "out.png", "txt")]
+    files, expected = [], []
+    for seed in range(4):
+        random.Random(seed).shuffle(names)
+        files.append(pack(tmp_path / f"{seed}.tar", " ".join(names)))
+        keys = dict.fromkeys(name[:5] for name in names)
+        expected += [sorted(name for name in names if name.startswith(key)) for key in keys]
+    shards = tl.Shards(files, require=lambda parts: None if len(parts) == 3 else "a half")
+    assert contents(shards) == expected and shards[-1] == shards[23]
+
+
+def test_a_key_that_recurs_is_two_whole_samples_or_is_refused(tmp_path):
+    joined = tl.Shards(pack(tmp_path / "a.tar", "0.txt 0.cls 1.txt 1.cls 0.cls 0.txt"))
+    assert [sample["__key__"] for sample in joined] == ["0", "1", "0"]
+    for names in ("0.txt 0.cls 1.txt 1.cls 0.txt", "0.txt 1.txt 0.txt 1.cls 0.cls"):
+        with pytest.raises(ValueError, match="sample 0.*tar --sort=name"):
+            tl.Shards(pack(tmp_path / "b.tar", names))
+        assert contents(tl.Shards(tmp_path / "b.tar", strict=False)) == [["1.cls", "1.txt"]]
+
+
+def test_a_cut_or_a_link_leaves_no_half_sample(tmp_path):
+    file = pack(tmp_path / "a.tar", "0.txt 1.txt 2.txt 0.cls 1.cls 2.cls")
+    file.write_bytes(file.read_bytes()[: 4 * 1024])
+    cut = tl.Shards(file, strict=False)
+    assert len(cut) == 0 and "truncated" in cut.problems[0]["reason"]
+
+    with tarfile.open(pack(file, "0.txt 0.cls 1.txt"), "a") as tar:
+        link = tarfile.TarInfo("1.cls")
+        link.type, link.linkname = tarfile.LNKTYPE, "0.cls"
+        tar.addfile(link)
+    with pytest.raises(ValueError, match="sample 1.*--hard-dereference"):
+        tl.Shards(file)
+
+
+def test_notes_about_the_shard_are_no_samples(tmp_path):
+    names = "__meta__.json 0.txt __meta__/a.json 0.cls ./__index__/b.txt d/__meta__.json __meta__ a__b__.txt"
+    assert contents(tl.Shards(pack(tmp_path / "a.tar", names))) == [["0.cls", "0.txt"], ["a__b__.txt"]]
+
+
+@pytest.mark.parametrize("start", ["http://", "https://", "s3://", "gs://", "hf://", "pipe:cat "])
+def test_a_url_points_to_streams(start):
+    url = start + "host.invalid/p-{0..1}.tar"
+    for given in (url, [url], Path(url)):
+        with pytest.raises(ValueError, match="Streams"):
+            tl.Shards(given)
+
+
+@pytest.mark.parametrize(
+    "content, reason",
+    [(b"PAR1" * 300, "Parquet"), (b"PK\3\4" * 300, "zip"), (b"words\n" * 300, "not a tar file"), (b"", "empty")],
+)
+def test_another_kind_of_file_is_not_called_damaged(tmp_path, content, reason):
+    (tmp_path / "a.tar").write_bytes(content)
+    (problem,) = tl.Shards(tmp_path / "a.tar", strict=False).problems
+    assert reason in problem["reason"] and "damaged" not in problem["reason"]
