@@ -51,6 +51,7 @@ class Dialect:
     delimiter: str
     longest: int = LONGEST_LINE  # characters in a quoted field; an open quotation is followed no further
     skips_spaces: bool = False  # after a delimiter
+    keeps_quotes: bool = False  # with tabs or pipes: a field such as "Yes.", which needs no quoting, is a quotation
 
     def parse(self, lines: Iterable[str]) -> tuple[list[str], int]:
         """The fields of the first record, and how many lines it takes."""
@@ -84,7 +85,9 @@ def _records(path: Path, lines: NumberedLines, dialect: Dialect, width: int | No
             del ahead  # or it would keep every later line
             wanted = width or len(quoted)
             joins_rows = taken > 1 and min(len(fields), last.count(delimiter) + 1) >= wanted
-            if not quoting_is_optional or (len(quoted) == wanted and not joins_rows):
+            needs_no_quoting = taken == 1 and len(fields) == wanted and '""' not in line and line[0] != '"'
+            is_quoted = len(quoted) == wanted and not joins_rows and not (dialect.keeps_quotes and needs_no_quoting)
+            if is_quoted or not quoting_is_optional:
                 fields = quoted
                 for _ in range(taken - 1):
                     next(lines)
@@ -120,9 +123,18 @@ def _distinct(names: list[str]) -> list[str]:
 
 
 def delimited_table(
-    path: Path, encoding: str | None, dialect: Dialect, *, header_line: int | None, width: int | None = None
+    path: Path,
+    encoding: str | None,
+    dialect: Dialect,
+    *,
+    header_line: int | None,
+    width: int | None = None,
+    free_text: str | None = None,
 ) -> Table:
-    """A table with its header on `header_line`; or, if that is None, one of `width` numbered columns."""
+    """A table with its header on `header_line`; or, if that is None, one of `width` numbered columns.
+
+    The column `free_text` may hold the delimiter unquoted, so it takes the fields that a row has too many.
+    """
 
     def records(width: int | None) -> Iterator[tuple[int, list[str]]]:
         lines = (numbered for numbered in read_lines(path, encoding) if numbered[0] >= (header_line or 0))
@@ -135,6 +147,9 @@ def delimited_table(
     def rows(only: Collection[str] | None = None) -> Iterator[Row]:
         for number, fields in islice(records(len(columns)), 1 if header_line else 0, None):
             problem = ""
+            if free_text and (surplus := len(fields) - len(columns)) > 0:
+                text = slice(columns.index(free_text), columns.index(free_text) + surplus + 1)
+                fields[text] = [dialect.delimiter.join(fields[text])]
             if len(fields) < len(columns) or "".join(fields[len(columns) :]).strip():
                 problem = f"it has {len(fields)} fields and the table {len(columns)}"
                 problem += f". Give each column a field, and quote any that holds {dialect.delimiter!r}"
