@@ -180,7 +180,7 @@ def test_a_table_beside_other_pairs_is_named_and_left_alone():
 
 
 @pytest.mark.parametrize("size", [(640, 360), (24, 40)])
-@pytest.mark.parametrize("start", ["Add a hat ", "сделай красным " * 100, "x" * 400])
+@pytest.mark.parametrize("start", ["Add a hat ", "сделай красным " * 100, "x" * 400], ids=["short", "long", "one word"])
 def test_the_end_of_a_prompt_is_drawn_and_survives_cropping(size, start):
     ground = PIL.Image.new("RGB", size, "blue")
     one, other = (framed(draw_prompt(ground, start + end)[0], 384, "crop") for end in "éñ")
@@ -217,6 +217,9 @@ def test_every_command_takes_a_table(call, capfd):
         2,
     ]
     assert Path("out/new-row-1.generated.png").read_bytes() == Path("out/drawn.generated.png").read_bytes()
+
+    listed().rename(columns={"target": "file_name"})[["file_name", "prompt"]].to_csv("data/metadata.csv")
+    assert [sample(run, "more", data=data)["examples"] for data in ("data", "data/metadata.csv")] == [8, 4]
 
     prepare("shards", "test.parquet", cache=False)
     assert [pair.input for pair in pairs_in_test("shards")] == [pair.input for pair in pairs_in_test("test.parquet")]

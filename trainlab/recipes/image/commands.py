@@ -383,6 +383,7 @@ def _pictures_at(data: Location) -> list[Input]:
 
 def _rows_of(tables: list[PairTable], split: str, limit: int, config: Config) -> list[Input]:
     """The first rows of `split`; or of all the rows, if the tables do not have that split."""
+    tables = [replace(one, columns={k: v for k, v in one.columns.items() if k != "target"}) for one in tables]
     for wanted in (split, "all"):
         problems = list[Problem]()
         fitting = (table for table in tables if wanted in (table.split, "all") or "split" in table.columns)
@@ -400,14 +401,19 @@ def _rows_of(tables: list[PairTable], split: str, limit: int, config: Config) ->
 
 
 def _inputs_at(data: Location, opened: OpenedRun, split: str, limit: int, columns: str | None) -> list[Input]:
+    """The rows of the tables at `data`. A folder's pictures are the inputs if its tables are only about them."""
+    files = files_below(absolute(data)) if absolute(data).is_dir() and not columns else []
+    has_pictures = any(file.suffix.lower() in SUFFIXES for file in files)
     try:
         tables = _with_columns(partial(tables_at, data), opened, columns)
     except ValueError as error:
-        files = files_below(absolute(data)) if absolute(data).is_dir() else []
-        if columns or not any(file.suffix.lower() in SUFFIXES for file in files):
+        if not has_pictures:
             raise
         say(f"Sampling from the folder's pictures, and not from its table: {error}")
-        tables = []
+        return _pictures_at(data)
+    if has_pictures and tables and all("input" not in one.columns and one.first_paths() for one in tables):
+        say(f"Sampling from the folder's pictures. To sample from their captions, give --data {tables[0].table.path}.")
+        return _pictures_at(data)
     return _rows_of(tables, split, limit, opened.config) if tables else _pictures_at(data)
 
 
