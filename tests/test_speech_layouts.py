@@ -127,6 +127,19 @@ def test_ljspeech():
     write("data/LJSpeech-1.1/README", ["Each line is like LJ001-0001.wav|text|text"])
     for given in ("data", "data/LJSpeech-1.1", "data/LJSpeech-1.1/metadata.csv"):
         assert read(given) == without("speaker", "split")
+    write("data/LJSpeech-1.1/metadata.csv", rows("LJ001-{n:04}|{text}|{text}")[1:] + [f"LJ001-0000|{TEXTS[0]}|"])
+    assert read("data") == without("speaker", "split")
+    Path("data/LJSpeech-1.1/wavs").rename("data/LJSpeech-1.1/resampled")
+    with pytest.raises(ValueError, match="metadata.csv names clips by their ids"):
+        open_source("data")
+
+
+def test_pipes_in_the_transcripts_of_separate_files_are_text():
+    clips()
+    write("data/texts.txt", rows("{path}|{text}|again"))
+    write("data/tokens.txt", rows("{path}\t1 2 3"))
+    expected = [(n, "", f"{text}|again", None) for n, text in enumerate(TEXTS)]
+    assert read("data") == read("data/texts.txt") == read("data/tokens.txt") == expected
 
 
 def test_coqui_lists_for_training_and_evaluation():
@@ -270,9 +283,10 @@ def test_notes_among_speakers_folders_are_named_and_stop_nothing():
     write("data/ages.csv", ["speaker,age", "0,31"])
     write("data/config.json", [dict(format="*.wav")])
     write("data/files.txt", rows("{speaker}/{n}.wav"))
+    write("data/index.xml", ['<clip file="0/0.wav"/>'])
     write("data/0/takes.csv", ["file,remark", "notes.pdf,lost"])
     assert read("data") == without("text", "split")
-    assert open_source("data").not_read == ["about.txt", "ages.csv", "config.json", "files.txt", "0/takes.csv"]
+    assert " ".join(open_source("data").not_read) == "about.txt ages.csv config.json files.txt 0/takes.csv index.xml"
     write("data/wav.scp", rows("utterance{n} {speaker}/{n}.wav"))
     with pytest.raises(ValueError, match="wav.scp names clips"):
         open_source("data")

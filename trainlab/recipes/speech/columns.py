@@ -32,6 +32,7 @@ KNOWN: dict[str, list[set[str]]] = {
         {"transcript", "transcription", "sentence"},
         {"normalized_text", "text_normalized", "normalized_transcription"},
     ],
+    "original_text": [],  # before it was normalised; it stands in where the text is empty
     "speaker": [{"speaker"}, {"speaker_id"}, {"speaker_name", "client_id"}, {"spk", "spk_id", "speakerid"}],
     "split": [{"split"}],
     "tokens": [{"tokens"}, {"ids"}],
@@ -91,7 +92,7 @@ def guess_roles(rows: Sequence[Sequence[str]], delimiter: str) -> str | None:
     if len(filled) != 2:
         return None
     if _is_normalised(audio, *filled.values()):
-        return f"audio=1,text={max(filled)}"
+        return f"audio=1,text={max(filled)},original_text={min(filled)}"
     texts = sentences or [number for number, values in filled.items() if not _are_ids(values)]
     if len(texts) != 1:
         return None
@@ -110,8 +111,9 @@ def _text(value: Any) -> str:
 def _seconds(role: str, written: str) -> float | None:
     if not written:
         return None
+    may_be_thousands = re.fullmatch(r"[1-9]\d{0,2},\d{3}", written)  # any other comma is a decimal one
     try:
-        if -0.01 < (seconds := float(written)) < 1e9:
+        if -0.01 < (seconds := float(written if may_be_thousands else written.replace(",", "."))) < 1e9:
             return max(seconds, 0.0)
     except ValueError:
         pass
@@ -136,7 +138,8 @@ def _entry(row: Row, chosen: Mapping[str, str], has_channels: bool) -> Entry:
         content = audio["bytes"] if isinstance(audio.get("bytes"), bytes) else None
         given["audio"] = audio.get("path") or (content and f"row-{row.place.rpartition(' ')[2]}")
     values = {role: _text(given.get(role)) for role in KNOWN}
-    entry = Entry(row.place, values["audio"], values["text"], values["tokens"], values["speaker"], content=content)
+    text = values["text"] or values["original_text"]
+    entry = Entry(row.place, values["audio"], text, values["tokens"], values["speaker"], content=content)
     try:
         if not entry.audio:
             raise ValueError(f"its {chosen['audio']!r} holds no path and no audio file. Fill it in")

@@ -28,7 +28,7 @@ class Shelf:
     def __init__(self, index: Path) -> None:
         self.home = index.parent
         self.archive = find_ignoring_case(index.with_suffix(".zip"))
-        self._folders = [self.home / name for name in ("", index.stem, "wavs", "audio", "clips")]
+        self._folders = [self.home / name for name in ("", index.stem, "wavs", "audio", "clips", "wav")]
 
     @cached_property
     def _zip(self) -> tuple[zipfile.ZipFile, dict[str, str]]:

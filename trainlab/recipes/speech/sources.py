@@ -134,7 +134,7 @@ def _from_subfolders(root: Path, survey: Survey) -> Source:
         if folder != root and {one.path.parent for one in lists}.isdisjoint(folder.parents):
             lists += survey.lists_among(found, stems)
     if not lists:
-        survey.refuse_unclear()
+        survey.refuse_unclear(stems)
         if not clips:
             others = f" No clip was found through {listing(survey.not_read())}." * bool(survey.not_read())
             raise ValueError(f"{root} holds no audio and no list of clips.{others} Give a list or speakers' folders.")
@@ -188,6 +188,7 @@ def open_source(data: Location | None, encoding: str | None = None, columns: str
         survey.pass_over_subfolders()
     else:
         source = _from_subfolders(path, survey)
+    survey.pass_over_other_formats()
     if columns and not survey.used:
         raise ValueError(
             f"--columns {columns} fits no list in {path}. Give the list itself as --data, or leave it out."

@@ -15,10 +15,11 @@ from itertools import islice
 from pathlib import Path
 
 from ...blocks.files import content_suffix, split_in_name
+from ...blocks.tables import DELIMITERS, first_lines
 from ...engine.base.config import listing
 from ...engine.base.files import is_stray
 from .audio import is_audio
-from .lists import ClipList, NotAList, open_list
+from .lists import ClipList, NotAList, mentions_audio, open_list
 from .manifests import join_files
 from .shelves import Shelf
 
@@ -57,9 +58,8 @@ _PARTS = {"texts": "texts", "rows": "texts", "tokens": "tokens", "references": "
 
 
 def _as_part(file: Path, encoding: str | None, columns: str | None) -> ClipList | None:
-    for tried in (columns, "audio,text"):  # beside tokens, ambiguous pipes are part of the text
-        with suppress(ValueError):
-            return found if (found := open_list(file, encoding, tried)).kind in _PARTS else None
+    with suppress(ValueError):
+        return found if (found := open_list(file, encoding, columns)).kind in _PARTS else None
     return None
 
 
@@ -97,7 +97,7 @@ def _without_twins(lists: Sequence[ClipList]) -> list[ClipList]:
         return one.path.name.endswith(".cleaned"), one.kind not in ("header", "manifest"), len(one.path.suffixes)
 
     best = {stem(one): one for one in sorted(lists, key=preference, reverse=True)}
-    lists = sorted(best.values(), key=lambda one: one.path)
+    lists = sorted(best.values(), key=lambda one: (one.kind != "header", one.path))
     cuts, supervisions = ({split_in_name(o.path.name) for o in lists if o.kind == k} for k in ("cuts", "supervisions"))
     repeated = "supervisions" if supervisions <= cuts else "cuts"
     return [one for one in lists if one.kind != repeated]
@@ -174,11 +174,31 @@ class Survey:
                 raise self.unclear[file]
         return chosen
 
-    def refuse_unclear(self) -> None:
-        root = self.root
-        for file, error in self.unclear.items():
-            if file.parent == root or re.search("metadata|manifest|filelist", str(file.relative_to(root)).lower()):
-                raise ValueError(f"{error} If it is not a list of these clips, move it out of {root}.")
+    def _first_lines(self, file: Path) -> list[str]:
+        with suppress(ValueError, OSError):
+            return [line for _, line in first_lines(file, self.encoding)]
+        return []
+
+    def refuse_unclear(self, clip_stems: Collection[str]) -> None:
+        """Call this before going by the folders alone."""
+        otherwise = f"If it is not a list of these clips, move it out of {self.root}."
+        for file in self.seen:
+            is_called_list = re.search("metadata|manifest|filelist", str(file.relative_to(self.root)).lower())
+            if file in self.unclear and (is_called_list or file.parent == self.root):
+                raise ValueError(f"{self.unclear[file]} {otherwise}")
+            lines = self._first_lines(file) if is_called_list else []
+            if sum(re.split(f"[{DELIMITERS}]", line)[0].lower() in clip_stems for line in lines) > len(lines) / 2:
+                raise ValueError(
+                    f"{file} names clips by their ids, but they are not beside it or in wavs/. Move them there, or "
+                    f"write their paths. {otherwise}"
+                )
+
+    def pass_over_other_formats(self) -> None:
+        """Note the files at the top that name clips, although their suffix is not that of a list."""
+        files = (f for f in files_in(self.root) if not is_audio(f.name) and content_suffix(f) not in _LIST_SUFFIXES)
+        for file in islice((file for file in files if not _NEVER_LISTS.match(file.name)), 100):
+            if any(map(mentions_audio, self._first_lines(file))):
+                self.seen.append(file)
 
     def pass_over_subfolders(self) -> None:
         """Note the lists in the usual subfolders, when those at the top are read instead."""
