@@ -69,7 +69,7 @@ def _records(path: Path, lines: NumberedLines, dialect: Dialect, width: int | No
     delimiter, quoting_is_optional = dialect.delimiter, dialect.delimiter in "\t|"
     while numbered := next(lines, None):
         number, line = numbered
-        fields, taken = line.split(delimiter), 1
+        fields, taken, count = None, 1, line.count(delimiter) + 1
         if '"' in line:
             lines, ahead = tee(lines)
             try:
@@ -79,18 +79,19 @@ def _records(path: Path, lines: NumberedLines, dialect: Dialect, width: int | No
                     raise ValueError(
                         f"{path}, line {number}: this is not valid CSV ({error}). Check its quotation marks."
                     ) from None
-                quoted = fields
+                quoted = fields = line.split(delimiter)
             lines, ahead = tee(lines)
             last = [line, *(text for _, text in islice(ahead, taken - 1))][-1]
             del ahead  # or it would keep every later line
             wanted = width or len(quoted)
-            joins_rows = taken > 1 and min(len(fields), last.count(delimiter) + 1) >= wanted
-            needs_no_quoting = taken == 1 and len(fields) == wanted and '""' not in line and line[0] != '"'
+            joins_rows = taken > 1 and min(count, last.count(delimiter) + 1) >= wanted
+            needs_no_quoting = taken == 1 and count == wanted and '""' not in line and line[0] != '"'
             is_quoted = len(quoted) == wanted and not joins_rows and not (dialect.keeps_quotes and needs_no_quoting)
             if is_quoted or not quoting_is_optional:
                 fields = quoted
                 for _ in range(taken - 1):
                     next(lines)
+        fields = line.split(delimiter) if fields is None else fields
         if any(field.strip() for field in fields):
             yield number, fields
 

@@ -17,7 +17,6 @@ import torch
 from torch import Tensor
 
 from ...blocks.arrays import Ragged
-from ...blocks.commands import describe_example
 from ...blocks.files import Location, absolute
 from ...blocks.prepared import Prepared, cache_entry, is_prepared, open_prepared, read_prepared
 from ...engine.store.weights import load_state
@@ -65,7 +64,11 @@ class Clips:
 
     def stats(self) -> dict[str, Any]:
         counts, book = self.record["counts"], self.codebook
-        optional = {"transcripts": counts.get("transcripts"), "not_read": self.record.get("not_read") or None}
+        optional = {
+            "transcripts": counts.get("transcripts"),
+            "first": self.record.get("first"),
+        }  # 0.1.0 recorded neither
+        optional["not_read"] = self.record.get("not_read") or None
         return {
             "layout": self.record["layout"],
             "seconds": self.record["seconds"],
@@ -75,14 +78,7 @@ class Clips:
             "splits": {name: len(self.split(name)) for name in SPLITS[:3]},
             "rates": {name: count for name, count in counts.items() if name.endswith("Hz")},
             "left_out": counts["left_out"],
-            "first": self.record.get("first") or self._first(),
         } | {name: value for name, value in optional.items() if value is not None}
-
-    def _first(self) -> str:
-        """For prepared data whose record describes no example."""
-        clip = int(self.split("all")[0])
-        speaker = self.record["speakers"][self.speaker[clip]] if self.speaker[clip] >= 0 else None
-        return describe_example(self.notes(clip).name, speaker=speaker, text=self.notes(clip).text)
 
 
 def open_clips(
