@@ -146,6 +146,8 @@ def test_tables_that_hold_no_pairs_are_refused_for_the_true_reason():
     Path("cut.parquet").write_bytes(Path("inputs.parquet").read_bytes()[:-20])
     listed().to_csv("data/bare.csv", header=False, index=False)
     reasons = {"inputs.parquet": "be the target", "cut.parquet": "cannot be read as Parquet", "data": "has no header"}
+    Path("empty.csv").touch(), Path("list.jsonl").write_text("[1, 2]")
+    reasons |= {"empty.csv": "is empty", "list.jsonl": "line 1: this is not a JSON object"}
     for data, reason in (reasons | {"inputs.parquet,s3://host.invalid/{0..1}.tar": "Streams"}).items():
         with pytest.raises(ValueError, match=reason):
             check(data)

@@ -89,6 +89,11 @@ def header_names(given: str | None) -> set[str]:
 # %% ../../../nbs/recipes/image/07_columns.ipynb #4f691cc7
 def pair_columns(table: Table, given: str | None = None, needs_target: bool = True) -> dict[str, str]:
     """The column of each role that has one. `given` is the user's `--columns`."""
+    if not table.columns:
+        first = next(table.rows(), None)
+        if first and first.problem:
+            raise ValueError(f"{first.place}: {first.problem}.")
+        raise ValueError(f"{table.path} is empty. Give a table with a pair in each row.")
     if table.format in ("CSV", "TSV", "pipe-separated text") and any(map(_is_picture_path, table.columns)):
         raise ValueError(
             f"{table.path} has no header. Add a first line that names the columns, such as input,target,prompt."
