@@ -233,9 +233,11 @@ def open_table(path: Path, encoding: str | None = None, names: Collection[str] =
     lines = first_lines(path, encoding)
     number, top = lines[0] if lines else (1, "")
     number, delimiter = find_header(lines, names) or (number, max(DELIMITERS, key=top.count))
-    if delimiter not in dict(lines).get(number, ""):  # there is one column
+    header = dict(lines).get(number, "")
+    if delimiter not in header:  # there is one column
         delimiter = "\t" if suffix == ".tsv" else ","
-    return delimited_table(path, encoding, Dialect(delimiter), header_line=number)
+    is_spaced = header.count(delimiter) == header.count(delimiter + " ") > 0  # as in "id, text"
+    return delimited_table(path, encoding, Dialect(delimiter, skips_spaces=is_spaced), header_line=number)
 
 # %% ../../nbs/blocks/16_tables.ipynb #c65ffef8
 KnownNames = Mapping[str, Sequence[Collection[str]]]  # for each role, groups of plain names

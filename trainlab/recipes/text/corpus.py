@@ -188,8 +188,7 @@ class Corpus:
             "mean_length": layout["values"] / layout["items"],
             "overlong": counts["overlong"],
             "left_out": counts["left_out"],
-            "first": self.record.get("first"),
-        }
+        } | ({"first": self.record["first"]} if "first" in self.record else {})  # release 0.1 recorded none
 
 
 def open_corpus(
