@@ -374,17 +374,17 @@ def test_an_import_samples_scores_and_starts_a_run_with_the_default_preset(data,
     file, export = save(authors_tensors(scale_shift=True, classes=2), tmp_path / "model.pt"), tmp_path / "export"
     flags = ["--image-size=8", "--norm-groups=2", "--heads=2", "--up-heads=4", "--noise-schedule=cosine"]
     call("import", "segmentation", file, "--out", export, *flags)
-    assert "--label" in call("eval", export, "--data", data, status=2)
+    assert "--class-label" in call("eval", export, "--data", data, status=2)
     brief = ["--data", data, "--respacing=2", "--samples=2", "--json"]
-    scores = [call("eval", export, *brief, f"--label={label}")["metrics"] for label in (0, 1)]
+    scores = [call("eval", export, *brief, f"--class-label={label}")["metrics"] for label in (0, 1)]
     assert scores[0] != scores[1]
-    assert call("sample", export, "--out", tmp_path / "masks", *brief, "--label=1")["examples"] == 2
+    assert call("sample", export, "--out", tmp_path / "masks", *brief, "--class-label=1")["examples"] == 2
 
-    setup, start = experiment(data, init_from=export, label=1, respacing="2"), tl.load(export)
+    setup, start = experiment(data, init_from=export, class_label=1, respacing="2"), tl.load(export)
     tuned = setup.fit(out=tmp_path / "run", lr=1e-30, **BRIEF | dict(steps=1)).load()
     torch.testing.assert_close(tuned.state_dict(), start.state_dict(), rtol=0, atol=1e-20)
     start.config, batch, inputs = (
-        replace(start.config, label=1),
+        replace(start.config, class_label=1),
         batch_of(setup),
         (torch.tensor([5, 700]), torch.randn(2, 1, 8, 8)),
     )

@@ -85,10 +85,10 @@ def experiment(
 
 
 def _require_label(config: Config) -> None:
-    if config.classes and config.label is None:
+    if config.classes and config.class_label is None:
         raise ValueError(
-            f"classes={config.classes} needs labels, which no layout has. Give all images one class with --label, or "
-            "use Segmentation(config) with your own data set."
+            f"classes={config.classes} needs labels, which no layout has. Give all images one class with "
+            "--class-label, or use Segmentation(config) with your own data set."
         )
 
 
@@ -149,7 +149,7 @@ def evaluate(
     seed: int = 0,
     limit: int | None = None,
     processes: int = 1,
-    label: int | None = None,
+    class_label: int | None = None,
     into: Any = None,
 ) -> dict[str, Any]:
     """Score a run or an export on held-out images, beside two trivial baselines.
@@ -162,11 +162,11 @@ def evaluate(
     sampler: by default the run's, as are respacing and eta
     limit: score at most so many images, evenly spaced
     processes: how many share the work, each with its own GPU; the scores do not depend on it
-    label: for a model with classes, the class of all the images
+    class_label: for a model with classes, the class of all the images
     into: for a run of your own subclass, that class or an instance of it
     """
     samples, seed = whole_number("samples", samples, 1), whole_number("seed", seed, 0)
-    opened = _open(run, data, which, ema, into, sampler=sampler, respacing=respacing, eta=eta, label=label)
+    opened = _open(run, data, which, ema, into, sampler=sampler, respacing=respacing, eta=eta, class_label=class_label)
     collection = _collection_of(opened)
     cases = _at_most(_cases_of(collection, split), limit)
     pool = collection.split("train") or collection.items
@@ -229,7 +229,7 @@ def sample(
     seed: int = 0,
     limit: int | None = None,
     processes: int = 1,
-    label: int | None = None,
+    class_label: int | None = None,
     into: Any = None,
 ) -> dict[str, Any]:
     """Write sampled masks, their mean and an uncertainty map for each image.
@@ -239,10 +239,10 @@ def sample(
     split: which images of a data set; by default test
     samples: masks per image; by default the run's ensemble
     processes: how many share the work, each with its own GPU; the files do not depend on it
-    label: for a model with classes, the class of all the images
+    class_label: for a model with classes, the class of all the images
     into: for a run of your own subclass, that class or an instance of it
     """
-    changes = dict(sampler=sampler, respacing=respacing, eta=eta, label=label, ensemble=samples)
+    changes = dict(sampler=sampler, respacing=respacing, eta=eta, class_label=class_label, ensemble=samples)
     opened = _open(run, data, which, ema, into, **changes)
     recipe, config, folder = opened.recipe, opened.config, absolute(out)
     if data is None or is_synthetic(data):

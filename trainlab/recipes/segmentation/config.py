@@ -68,7 +68,7 @@ class Config(Conventions):
     eta: noise of ddim, from 0 to 1
     ensemble: samples per image in previews and from the sample command
     valid_samples: samples per image for ged and hm_iou at each validation; 0 skips them
-    label: with classes, the class of every example that has no label of its own
+    class_label: with classes, the class of every example that has no label of its own
     """
 
     image_size: Count = 128
@@ -110,7 +110,7 @@ class Config(Conventions):
     eta: float = 0.0
     ensemble: Count = 5
     valid_samples: Whole = 0
-    label: Whole | None = None
+    class_label: Whole | None = None
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -120,8 +120,10 @@ class Config(Conventions):
             raise ValueError(
                 f"width={self.width} must be even and a multiple of norm_groups={self.norm_groups}. Change one of them."
             )
-        if self.label is not None and self.label >= self.classes:
-            raise ValueError(f"label={self.label} is not one of the classes={self.classes}, which count from 0.")
+        if self.class_label is not None and self.class_label >= self.classes:
+            raise ValueError(
+                f"class_label={self.class_label} is not one of the classes={self.classes}, which count from 0."
+            )
         if not self.multipliers:
             if self.image_size not in _MULTIPLIERS:
                 raise ValueError(

@@ -144,8 +144,8 @@ class Segmentation(Recipe):
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """The raw output, the mask that it implies, and the variance value if that is learned."""
         c = self.config
-        if label is None and c.label is not None:
-            label = torch.full_like(t, c.label, dtype=torch.long)
+        if label is None and c.class_label is not None:
+            label = torch.full_like(t, c.class_label, dtype=torch.long)
         x = torch.cat([(image - self.image_mean) / self.image_std, y_t], dim=1)
         out = self.unet(x, t * (1000 / len(self.diffusion)) if c.rescale_timesteps else t, label).to(y_t.dtype)
         if out.shape[2:] != x.shape[2:] or out.shape[1] < c.out_channels:
