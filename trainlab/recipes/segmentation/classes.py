@@ -92,8 +92,8 @@ def is_smoothed(brightness: np.ndarray) -> bool:
     if 2 * len(thin) <= len(values):
         return False
     beside_brighter = ndimage.maximum_filter(levels, 3) > levels
-    nearly_brightest = np.isin(levels, thin[thin >= 0.9 * levels.max()])  # as blur and ringing leave them
-    if nearly_brightest.any() and beside_brighter[nearly_brightest].mean() > 0.5:
+    telling = thin if len(thin) >= 8 else thin[thin >= 0.9 * levels.max()]  # too many or too alike to be classes
+    if len(telling) and beside_brighter[np.isin(levels, telling)].mean() > 0.5:
         return True
     return bool(beside_brighter[between].mean() > 0.6 and (len(values) > 1 or between.sum() < 8))
 
@@ -103,18 +103,23 @@ def _plateaus(levels: np.ndarray, lossy: bool) -> list[int]:
     counts = np.bincount(levels.ravel(), minlength=256)
     has_white = counts[240:].any()
     counts[:12] = counts[244:] = 0  # the background and white, with their ringing
-    spread = _spread(levels, 3 if lossy else 5)
+    if counts[30:230].sum() < 9:  # too few for a plateau, as in most masks
+        return [255] * bool(has_white)
+    spread = _spread(ndimage.median_filter(levels, 3), 3) if lossy else _spread(levels, 4)
     for reach in (2, 10):
         flat = np.bincount(levels[spread <= 3 * reach], minlength=256)
         width = 2 * reach + 1
         near = np.convolve(counts, np.ones(width, int), "same")
-        for level in sorted((np.flatnonzero(flat[24:232]) + 24).tolist(), key=lambda level: -flat[level]):
+        for level in sorted((np.flatnonzero(flat[40:220]) + 40).tolist(), key=lambda level: -flat[level]):
             beside = max(near[max(level - width, 0)], near[min(level + width, 255)])
             is_new = all(abs(level - other) > 2 * width for other in found)
             if is_new and near[level] > 3 * beside and flat[level - reach : level + reach + 1].sum() >= 4:
                 found.append(level)
     is_overshoot = max(found, default=0) > 180 and not (spread[levels >= 250] <= 6).any()
-    return found + [255] * bool(has_white and not is_overshoot)
+    if has_white and not is_overshoot:
+        return [*found, 255]
+    brighter = levels[levels > 1.6 * max(found, default=255)]  # no overshoot: a class that is too small to be flat
+    return found + [int(np.median(brighter))] if brighter.size >= 4 else found
 
 
 def _colours_among(codes: np.ndarray, level: int) -> list[float]:
@@ -128,6 +133,15 @@ def _colours_among(codes: np.ndarray, level: int) -> list[float]:
     return found
 
 
+def _two_hues(codes: np.ndarray) -> list[float]:
+    """The strongest colour and the strongest of another hue, if there is one. Blur and JPEG do not change a hue."""
+    colours = colour_of(coloured := codes[codes >= COLOUR])
+    strength = np.ptp(colours, axis=1)
+    hues = (colours - colours.min(axis=1, keepdims=True)) / strength[:, None]
+    other = (np.abs(hues - hues[strength.argmax()]).max(axis=1) > 0.7) & (strength > max(50, strength.max() / 3))
+    return [float(coloured[strength.argmax()]), float(coloured[(strength * other).argmax()])] * bool(other.sum() >= 4)
+
+
 def smoothed_classes(codes: np.ndarray, white: int, lossy: bool) -> list[float]:
     """The codes of the classes. A lesion that is too small to have a plateau gives none."""
     levels = as_levels(brightness_of(codes), white)
@@ -136,7 +150,8 @@ def smoothed_classes(codes: np.ndarray, white: int, lossy: bool) -> list[float]:
         return [round(level * white / 255, 2 if white == 1 else 0) for level in plateaus]
     flat = np.max([_spread(channel, 3) for channel in np.moveaxis(colour_of(codes), -1, 0)], axis=0) <= 30
     areas = [(np.abs(levels.astype(int) - level) <= 12) & (flat | (level == 255 and not lossy)) for level in plateaus]
-    return [code for level, area in zip(plateaus, areas, strict=True) for code in _colours_among(codes[area], level)]
+    found = [code for level, area in zip(plateaus, areas, strict=True) for code in _colours_among(codes[area], level)]
+    return found if len(found) > 1 else _two_hues(codes) or found
 
 # %% ../../../nbs/recipes/segmentation/07_classes.ipynb #f34014d0
 def sharpened(codes: np.ndarray, classes: list[float]) -> np.ndarray:

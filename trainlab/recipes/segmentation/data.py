@@ -81,6 +81,8 @@ def _doubts(collection: Collection) -> Iterator[str]:
     marking = {reader for _, facts in items for reader, area in enumerate(facts.areas) if area}
     if not marking:
         yield "Every mask is empty. Check that the lesion is brighter than the background, and not saved as JPEG."
+    elif not collection.classes:
+        yield "The masks are so blurred that their classes cannot be told. They were cut at half their range."
     elif collection.options.label is not None and len(marking) < max(facts.readers for _, facts in items):
         yield "One of the readers has the chosen label in no mask. If their values differ, give them all to --label."
     if collection.window != "percentile" and 0 < (others := sum(not one.is_ct for one in volumes)) < len(volumes):

@@ -50,7 +50,8 @@ def series_of(path: Path) -> str | None:
         header = pydicom.dcmread(path, stop_before_pixels=True)
         if header.get("Modality") in ("SEG", "RTSTRUCT", "RTPLAN", "RTDOSE", "SR", "PR", "KO", "REG"):
             return None
-        return f"{header.get('PatientID')} {header.get('SeriesInstanceUID')}"
+        series = header.get("SeriesInstanceUID") or ("unnamed" if header.get("ImagePositionPatient") else path)
+        return f"{header.get('PatientID')} {series}"
 
 # %% ../../../nbs/recipes/segmentation/10_dicom.ipynb #c3551ea4
 @dataclass

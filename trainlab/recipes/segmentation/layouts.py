@@ -147,7 +147,7 @@ def _list_case_folders(root: Path, folders: Folders, uneven: bool, task: int | N
             masks.setdefault(file.parent, []).append((int(found[1] or 1), found[2], file))
         elif re.fullmatch(r"(?i)(image|imaging|img)(_.*)?", stem_of(file)):
             images.setdefault(file.parent, []).append(file)
-    if not masks or not images:
+    if not masks.keys() & images.keys():
         return None
     cases = [folder for folder in folders if folder in images or folder in masks]
     above = {folder: folder.relative_to(root).parts[:-1] for folder in cases}

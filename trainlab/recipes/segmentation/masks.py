@@ -39,8 +39,9 @@ class Mask:
 def _alike(one: float, other: float, exact: bool) -> bool:
     if exact:
         return abs(one - other) < 1e-3
+    tolerance = 0.25 if max(one, other) >= COLOUR else 0.06  # JPEG is less careful with colours
     brightness = min(colour_of(one).max(), colour_of(other).max())
-    return bool(np.abs(colour_of(one) - colour_of(other)).max() <= 0.06 * brightness)
+    return bool(np.abs(colour_of(one) - colour_of(other)).max() <= tolerance * brightness)
 
 
 def _values_of(codes: np.ndarray) -> list[float]:
@@ -76,7 +77,7 @@ def as_mask(
 ) -> Mask:
     """The mask in a picture or a volume of `codes`. `aliases` are the pixels' other names, if they have a palette."""
     check_numbers(codes)
-    if codes.dtype.kind == "f" and np.abs(codes - np.rint(codes)).max() < 1e-4:
+    if codes.dtype.kind == "f" and codes.max() > 0.5 and np.abs(codes - np.rint(codes)).max() < 1e-4:
         codes = np.rint(codes).astype(np.int32)
     brightness = brightness_of(codes)
     if lossy and 0 < brightness.max() <= 2:
@@ -114,7 +115,7 @@ def _palette_codes(picture: PIL.Image.Image, colours: np.ndarray) -> tuple[np.nd
     """The codes and their aliases."""
     indices, palette = np.asarray(picture), code_of(np.reshape(picture.getpalette() or [0, 0, 0], (-1, 3)))
     used, shown = len(np.unique(indices)), np.unique(colours)
-    has_background = shown[0] == 0 or (used == 1 and (len(palette) == 1 or 0 in palette))
+    has_background = shown[0] == 0 or (used == 1 and (len(palette) == 1 or 0 in palette[:2]))
     if (not has_background and _background_of(shown.tolist()) == 0 and used < 32) or len(shown) < used <= 8:
         return indices, colours if shown[-1] >= COLOUR else None
     could_be_indices = ((shown > 0) & (shown < 32)).any()
@@ -167,7 +168,7 @@ class ClassCensus:
             self.conflict = f"{place} holds {self.names.get(first, name_of(first))}, and {mask.place} holds {name}"
 
     def found(self) -> list[str]:
-        return [self.names[code] for code in sorted(self.names)]
+        return list(dict.fromkeys(self.names[code] for code in sorted(self.names)))
 
     def require_one_class(self, source: str) -> None:
         found = listing(self.found(), 24)
