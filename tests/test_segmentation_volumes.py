@@ -10,7 +10,7 @@ import pydicom
 import pytest
 from pydicom.dataset import Dataset
 
-from trainlab.scan.cache import cache_entries
+from trainlab.blocks.cache import cache_entries
 from trainlab.recipes.segmentation.commands import check, evaluate, experiment, sample
 from trainlab.recipes.segmentation.data import read_collection
 from trainlab.recipes.segmentation.recipe import Segmentation
