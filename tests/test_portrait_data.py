@@ -25,7 +25,9 @@ SOUND = {".mpg": "mp2", ".avi": "pcm_s16le"}
 EVEN, UNEVEN = np.arange(8) / 25, np.array([0, 1, 2, 3, 10, 11, 14, 15]) / 25
 
 
-def record(path, times, codec="h264", rate=25, *, pictures=None, aspect=None, turn=0, sound=None, tick=None):
+def record(
+    path, times, codec="h264", rate=25, *, pictures=None, aspect=None, turn=0, mirror=False, sound=None, tick=None
+):
     """A video whose frames start at `times`, with a second of silence from the time `sound`."""
     pictures = pictures or [PIL.Image.new("RGB", (64, 48), (40 + 20 * n,) * 3) for n in range(len(times))]
     with av.open(str(path), "w") as container:
@@ -35,8 +37,8 @@ def record(path, times, codec="h264", rate=25, *, pictures=None, aspect=None, tu
         stream.codec_context.time_base = tick = tick or 1 / Fraction(rate)
         if aspect:
             stream.codec_context.sample_aspect_ratio = aspect
-        if turn:
-            stream.set_display_rotation(turn)
+        if turn or mirror:
+            stream.set_display_rotation(turn, hflip=mirror)
         if sound is not None:
             audio = container.add_stream(SOUND.get(path.suffix, "aac"), 48_000, layout="mono")
             silence = av.AudioFrame.from_ndarray(np.zeros((1, 48_000), np.float32), "fltp", "mono")
@@ -171,6 +173,45 @@ def test_pixels_that_are_not_square(tmp_path, finds_bright_shapes, name, aspect,
     assert right - left == pytest.approx(bottom - top, abs=3)
     assert 64 * np.r_[landmarks.min(axis=0), landmarks.max(axis=0)] == pytest.approx([left, top, right, bottom], abs=2)
     assert crop.getpixel((left + 6, bottom - 6 if turn else top + 6))[1] < 80  # the red corner
+
+
+@pytest.mark.parametrize("turn", [0, 90, 180, 270])
+def test_a_mirrored_video_is_shown_as_a_player_shows_it(tmp_path, turn):
+    picture = PIL.Image.new("RGB", (64, 48))
+    picture.paste("white", (0, 0, 32, 16))
+    path = record(tmp_path / "a.mp4", EVEN, pictures=[picture] * 8, turn=turn, mirror=True)
+    expected = np.fliplr(np.rot90(np.asarray(picture, int), turn // 90))
+    assert np.abs(np.asarray(next(video.read_video(path)[0])) - expected).mean() < 3
+
+
+def record_noise(path, codec):
+    pixels = np.random.default_rng(0).integers(0, 255, (75, 12, 16, 3), dtype=np.uint8)
+    pictures = [PIL.Image.fromarray(one).resize((64, 48)) for one in pixels]
+    return record(path, np.arange(75) / 25, codec, pictures=pictures)
+
+
+@pytest.mark.filterwarnings("ignore:.*damaged frames")
+@pytest.mark.parametrize("name, codec", [("a.mkv", "h264"), ("a.webm", "libvpx"), ("a.avi", "mpeg4")])
+def test_a_video_that_was_cut_short_is_no_shorter_video(tmp_path, name, codec):
+    content = record_noise(path := tmp_path / name, codec).read_bytes()
+    assert len(list(video.read_video(path)[0])) == 75
+    middle = len(content) // 2
+    path.write_bytes(content[: content.index(b"00dc", middle) if name == "a.avi" else middle])  # between two frames
+    with pytest.raises(ValueError, match=rf"{name} is damaged: it breaks off after 1\.\d of its 3\.0 s"):
+        list(video.read_video(path)[0])
+
+
+def test_a_glitch_gets_a_warning(tmp_path):
+    content = record_noise(path := tmp_path / "a.avi", "mpeg4").read_bytes()
+    inside = content.index(b"00dc", len(content) // 2) + 100  # past the header of one frame
+    path.write_bytes(content[:inside] + bytes(100) + content[inside + 100 :])
+    with pytest.warns(UserWarning, match="a.avi has damaged frames"):
+        assert len(list(video.read_video(path)[0])) == 75
+
+
+def test_sound_may_outlast_the_picture(tmp_path):
+    path = record(tmp_path / "a.mkv", EVEN, sound=0.5)
+    assert len(list(video.read_video(path)[0])) == 8
 
 
 def test_the_aspect_may_be_in_the_container_or_the_stream_alone(tmp_path):

@@ -6,6 +6,9 @@
 __all__ = ['SUFFIXES', 'as_shown', 'is_video', 'read_video', 'read_timing', 'marked', 'write_video']
 
 # %% ../../../nbs/recipes/portrait/09_video.ipynb #3ed333fb
+import re
+import struct
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from fractions import Fraction
@@ -26,9 +29,46 @@ SUFFIXES += (".h264", ".264", ".h265", ".hevc", ".m2v")  # bare streams, without
 _FORMATS = "mov,avi,matroska,mpeg,mpegts,h264,hevc,mpegvideo,m4v"  # never a playlist, which could name other files
 
 # %% ../../../nbs/recipes/portrait/09_video.ipynb #2553388f
-def as_shown(stored: PIL.Image.Image, aspect: Fraction, degrees: int) -> PIL.Image.Image:
+def as_shown(stored: PIL.Image.Image, aspect: Fraction, degrees: int, mirrored: bool = False) -> PIL.Image.Image:
+    if mirrored:  # FFmpeg's angle is the turn that remains after this flip
+        stored = stored.transpose(PIL.Image.Transpose.FLIP_TOP_BOTTOM)
     size = round(stored.width * max(aspect, Fraction(1))), round(stored.height / min(aspect, Fraction(1)))
     return stored.resize(size, PIL.Image.Resampling.BICUBIC).rotate(degrees, expand=True)
+
+# %% ../../../nbs/recipes/portrait/09_video.ipynb #d626974d
+def _stated_end(stream: Any) -> float:
+    """When the header says that the picture ends, in seconds; or 0 if it does not say."""
+    container = stream.container
+    if container.format.name == "avi":
+        return float(stream.frames * stream.time_base) if stream.frames < 2**30 else 0  # a pipe leaves a placeholder
+    if not container.format.name.startswith("matroska"):
+        return 0
+    whole = (container.duration or 0) / 1e6
+    if tag := re.fullmatch(r"(\d+):(\d+):(\d+\.\d+)", stream.metadata.get("DURATION", "")):
+        return min(whole, 3600 * int(tag[1]) + 60 * int(tag[2]) + float(tag[3]))
+    return whole if len(container.streams) == 1 else 0  # sound may outlast the picture
+
+
+def _decoded(path: Path, stream: Any) -> Iterator[Any]:
+    end = 0.0
+    for packet in stream.container.demux(stream):
+        ticks = max(packet.pts or 0, packet.dts or 0) + (packet.duration or 0)
+        end = max(end, float(ticks * stream.time_base))
+        for frame in packet.decode():
+            if frame.is_corrupt:
+                warnings.warn(f"{path} has damaged frames, which may look smeared. Copy it again.", stacklevel=1)
+            yield frame
+    if end + 0.5 < (stated := _stated_end(stream)):
+        raise ValueError(f"{path} is damaged: it breaks off after {end:.1f} of its {stated:.1f} s. Copy it again.")
+
+
+def _is_mirrored(frame: Any) -> bool:
+    """Whether the matrix that places the frame on the screen has a negative determinant."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return False
+    a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))
+    return a * d < b * c
 
 # %% ../../../nbs/recipes/portrait/09_video.ipynb #ec11a493
 def is_video(file: Path) -> bool:
@@ -55,8 +95,8 @@ def read_video(path: Path) -> tuple[Iterator[PIL.Image.Image], Fraction]:
 
     def frames() -> Iterator[PIL.Image.Image]:
         with _opened(path) as stream:
-            for frame in stream.container.decode(stream):
-                yield as_shown(frame.to_image(), aspect, frame.rotation)
+            for frame in _decoded(path, stream):
+                yield as_shown(frame.to_image(), aspect, frame.rotation, _is_mirrored(frame))
 
     return frames(), rate or Fraction(25)
 
