@@ -277,6 +277,20 @@ def test_ambiguous_columns_are_refused_until_they_are_named(lines, columns):
         assert read(given, columns) == [(0, "ann", "zero", None)]
 
 
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["file,audio,speaker,text", "0.wav,wavs/0.wav,ann,zero"],
+        ["audio,file,speaker,text", "wavs/0.wav,chapter one,ann,zero"],
+        ["path,client_id,speaker_name,sentence,transcript", "wavs/0.wav,3fa9,ann,zero,zero"],
+    ],
+)
+def test_columns_that_agree_are_not_ambiguous(lines):
+    clips()
+    write("data/list.csv", lines)
+    assert read("data/list.csv") == [(0, "ann", "zero", None)]
+
+
 def test_notes_among_speakers_folders_are_named_and_stop_nothing():
     clips("data/{speaker}/{n}.wav")
     write("data/about.txt", ["Files such as 0/0.wav, all mono, were cut by hand."])

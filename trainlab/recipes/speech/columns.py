@@ -11,6 +11,8 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from difflib import SequenceMatcher
+from itertools import islice
+from pathlib import PureWindowsPath
 from statistics import fmean
 from typing import Any
 
@@ -21,31 +23,57 @@ from .audio import Segment, is_audio
 from .manifests import Entry
 
 # %% ../../../nbs/recipes/speech/09_columns.ipynb #6be2a193
-KNOWN: dict[str, list[set[str]]] = {
+KNOWN: dict[str, list[list[str]]] = {
     "audio": [
-        {"path"},
-        {"audio", "audio_path", "audio_filepath", "file", "file_name", "filename", "filepath", "wav"},
-        {"audio_file", "audio_file_name", "audio_filename", "file_path", "wav_file", "wav_filename", "wav_path"},
+        ["path"],
+        ["audio", "audio_path", "audio_filepath", "file", "file_name", "filename", "filepath", "wav"],
+        ["audio_file", "audio_file_name", "audio_filename", "file_path", "wav_file", "wav_filename", "wav_path"],
     ],
     "text": [
-        {"text"},
-        {"transcript", "transcription", "sentence"},
-        {"normalized_text", "text_normalized", "normalized_transcription"},
+        ["text"],
+        ["transcript", "transcription", "sentence"],
+        ["normalized_text", "text_normalized", "normalized_transcription"],
     ],
     "original_text": [],  # before it was normalised; it stands in where the text is empty
-    "speaker": [{"speaker"}, {"speaker_id"}, {"speaker_name", "client_id"}, {"spk", "spk_id", "speakerid"}],
-    "split": [{"split"}],
-    "tokens": [{"tokens"}, {"ids"}],
-    "start": [{"offset", "start", "start_time", "begin_time"}],
-    "end": [{"end", "end_time", "stop"}],
-    "duration": [{"duration"}],
+    "speaker": [["speaker"], ["speaker_id"], ["speaker_name"], ["client_id"], ["spk", "spk_id", "speakerid"]],
+    "split": [["split"]],
+    "tokens": [["tokens"], ["ids"]],
+    "start": [["offset", "start", "start_time", "begin_time"]],
+    "end": [["end", "end_time", "stop"]],
+    "duration": [["duration"]],
 }
 
 # %% ../../../nbs/recipes/speech/09_columns.ipynb #b3dafdb3
+def _text(value: Any) -> str:
+    if isinstance(value, list):
+        return " ".join(map(str, value))
+    if isinstance(value, float):  # pandas makes floats of the whole numbers in a column with gaps
+        return "" if math.isnan(value) else str(value).removesuffix(".0")
+    return "" if value is None else str(value).strip()
+
+
+def _disagree(role: str, first: str, second: str) -> bool:
+    if role == "audio":
+        return is_audio(second) and PureWindowsPath(second).stem != PureWindowsPath(first).stem  # either slash
+    return second not in ("", first)
+
+
+def _without_repeats(table: Table, role: str, group: list[str]) -> list[str]:
+    """The group's first name in the table, if the columns with its other names add nothing. Otherwise all of it."""
+    columns = [column for name in group for column in table.columns if plain_name(column) == name]
+    if len(columns) < 2:
+        return group
+    rows = [[_text(row.values.get(column)) for column in columns] for row in islice(table.rows(columns), 100)]
+    if any(_disagree(role, first, other) for first, *others in rows for other in others):
+        return group
+    return [plain_name(columns[0])]
+
+
 def choose_roles(table: Table, given: str | None, embedded: Collection[str] = ()) -> dict[str, str]:
     """The column for each role. `embedded` names the columns that hold files."""
     holding_audio = {plain_name(column) for column in embedded} & set().union(*KNOWN["audio"])
-    known = KNOWN | {"audio": [holding_audio, *KNOWN["audio"]]}
+    known = {role: [_without_repeats(table, role, group) for group in groups] for role, groups in KNOWN.items()}
+    known["audio"].insert(0, sorted(holding_audio))
     chosen = choose_columns(table, known, given, required=["audio"])
     is_nemo = chosen["audio"] == "audio_filepath" and table.format.startswith("JSON")
     if "start" not in chosen and not is_nemo:
@@ -100,14 +128,6 @@ def guess_roles(rows: Sequence[Sequence[str]], delimiter: str) -> str | None:
     return f"audio=1,text={texts[0]},speaker={speaker}"
 
 # %% ../../../nbs/recipes/speech/09_columns.ipynb #6635c697
-def _text(value: Any) -> str:
-    if isinstance(value, list):
-        return " ".join(map(str, value))
-    if isinstance(value, float):  # pandas makes floats of the whole numbers in a column with gaps
-        return "" if math.isnan(value) else str(value).removesuffix(".0")
-    return "" if value is None else str(value).strip()
-
-
 def _seconds(role: str, written: str) -> float | None:
     if not written:
         return None
