@@ -197,6 +197,16 @@ def test_the_cache_is_listed_and_cleared_but_for_what_is_in_use(call, tmp_path, 
     assert in_use.recipe.tokenizer.decode(in_use.train[0]) == "one" and (tmp_path / "a.txt").exists()
 
 
+def test_a_reader_that_has_left_causes_no_traceback(tmp_path):
+    reading, writing = os.pipe()
+    os.close(reading)
+    environment = os.environ | {"TRAINLAB_CACHE": str(tmp_path)}
+    command = [sys.executable, "-m", "trainlab", "cache"]
+    ended = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE, env=environment, check=False)
+    os.close(writing)
+    assert (ended.returncode, ended.stderr) == (0, b"")
+
+
 def test_check_exits_2_when_nothing_is_usable(call, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "unusable.py").write_text(MINE + UNUSABLE)

@@ -93,6 +93,13 @@ def _dispatch(words: list[str]) -> dict[str, Any]:
     return getattr(verbs, _VERBS[verb])(rest[0], rest[1:])
 
 
+def _print_result(text: str) -> None:
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:  # a reader such as `head` has seen enough; Python would flush once more as it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def _explain(error: Exception) -> int:
     in_training = any(note.startswith(FAILED_NOTE) for note in getattr(error, "__notes__", []))
     if in_training or not isinstance(error, ValueError | OSError | RunFailed):
@@ -126,7 +133,7 @@ def main(argv: list[str] | None = None) -> int:
     if os.environ.get("RANK", "0") == "0" or "LOCAL_RANK" not in os.environ:  # under a launcher, one rank speaks
         shown = {name: value for name, value in result.items() if name not in ("metrics", "baselines")}
         lines = cache_lines(result) if words[0] == "cache" else as_lines(shown)
-        print(as_json(result) if wants_json else printable("\n".join(lines)))
+        _print_result(as_json(result) if wants_json else printable("\n".join(lines)))
     if words[0] == "check" and not result["examples"]:
         return _explain(ValueError("none of this data is usable. Mend what is listed as skipped, or give other data."))
     return 0 if result.get("ok", True) else 1
