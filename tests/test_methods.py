@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from pinning import command
-from test_segmentation_research import BRIEF, TINY, write_cases, write_cimd_results
+from test_segmentation_research import BRIEF, IGNORE_FULL_MASKS, TINY, write_cases, write_cimd_results
 
 import trainlab as tl
 from trainlab.builtin import BUILTINS
@@ -19,7 +19,8 @@ from trainlab.recipes.segmentation.recipe import Segmentation
 
 PINNED = Path(__file__).with_name("format-1")
 SIZES = ["--image-size=8", "--width=4", "--multipliers=1", "--latent-widths=2", "--batch-size=4", "--respacing=2"]
-strict = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings(IGNORE_FULL_MASKS)
+strict = pytest.mark.filterwarnings("error::UserWarning", IGNORE_FULL_MASKS)
 
 
 @pytest.fixture
@@ -169,7 +170,8 @@ def test_another_class_or_an_edited_one_is_named(data, tmp_path, monkeypatch):
         evaluate(run.path, into=Segmentation, samples=1)
     with pytest.warns(UserWarning) as said:
         experiment(data, init_from=run.path, **TINY).fit(out=tmp_path / "tuned", **BRIEF)
-    assert ["your Shorter" in str(said[0].message), "has heads=2" in str(said[1].message)] == [True, True]
+    about_masks, about_class, about_heads = (str(warning.message) for warning in said)
+    assert "nearly all foreground" in about_masks and "your Shorter" in about_class and "has heads=2" in about_heads
 
     monkeypatch.setattr(Shorter, "length", 60)
     with pytest.warns(UserWarning, match="Shorter.length +50 +. 60"):

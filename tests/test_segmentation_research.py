@@ -23,6 +23,8 @@ from trainlab.recipes.segmentation.sampling import Ensemble
 
 TINY = dict(image_size=8, width=4, multipliers=(1,), latent_widths=(2,), respacing="2", ensemble=2)
 BRIEF = dict(steps=2, batch_size=4, log_every=1, warmup=0)
+IGNORE_FULL_MASKS = "ignore:.*nearly all foreground"  # `write_cases` marks every pixel on purpose
+pytestmark = pytest.mark.filterwarnings(IGNORE_FULL_MASKS)
 
 
 def write_cases(folder):
