@@ -161,6 +161,13 @@ def test_colour_keeps_sixteen_bits(tmp_path, name):
     assert np.array_equal(read_mask(tmp_path / name).foreground, REGIONS == 2)
 
 
+@pytest.mark.parametrize("depth", [np.uint8, np.uint16])
+@pytest.mark.parametrize("photometric, brightness", [("minisblack", 0), ("miniswhite", 1)])
+def test_a_tiff_says_whether_zero_is_black_or_white(tmp_path, depth, photometric, brightness):
+    tifffile.imwrite(tmp_path / "a.tif", np.zeros((4, 6), depth), photometric=photometric)
+    assert (read_image(tmp_path / "a.tif") == brightness).all()
+
+
 @pytest.mark.parametrize("largest", [100, stored.LARGEST_STORED])
 def test_the_cache_gives_what_the_files_give(tmp_path, monkeypatch, largest):
     monkeypatch.setattr(stored, "LARGEST_STORED", largest)

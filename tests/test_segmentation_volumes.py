@@ -225,6 +225,15 @@ def test_what_does_not_fit_is_named(tmp_path, fault):
     )
 
 
+def test_a_gap_among_numbered_channels_is_named(tmp_path):
+    for n, channels in enumerate([(0, 1), (0, 2)]):
+        nifti(tmp_path / "labelsTr" / f"lung_{n}.nii.gz", lesion(n))
+        for channel in channels:
+            nifti(tmp_path / "imagesTr" / f"lung_{n}_{channel:04}.nii.gz", hounsfield(n))
+    (problem,) = check(tmp_path)["skipped"]
+    assert "lung_1" in problem["place"] and "_0001 is missing" in problem["reason"]
+
+
 def test_a_missing_package_is_not_remembered_as_a_bad_file(tmp_path, monkeypatch):
     written(tmp_path, flat, 2)
     with monkeypatch.context() as patch, pytest.raises(ValueError, match=r"^This needs .*trainlab\[medical\]"):

@@ -34,19 +34,20 @@ def is_dicom(path: Path) -> bool:
 
 
 @contextmanager
-def _decoding() -> Iterator[Any]:
+def _decoding(path: Path) -> Iterator[Any]:
     pydicom = need("pydicom", "medical")
     try:
         yield pydicom
     except Exception as error:  # a damaged header can fail in many ways
-        if "missing dependencies" in str(error):
-            raise ValueError(f"Install one of the decoders that pydicom names. {error}") from ModuleNotFoundError()
+        if re.search("missing dependencies|Pillow does not support", str(error)):
+            remedy = "Install a decoder for it, such as pylibjpeg with pylibjpeg-libjpeg"
+            raise ValueError(f"{path} is compressed. {remedy}. {error}") from ModuleNotFoundError()
         raise undecodable(error) from None
 
 
 def series_of(path: Path) -> str | None:
     """The series of an image. None for reports, outlines and the like, which archives put beside the images."""
-    with _decoding() as pydicom:
+    with _decoding(path) as pydicom:
         header = pydicom.dcmread(path, stop_before_pixels=True)
         if header.get("Modality") in ("SEG", "RTSTRUCT", "RTPLAN", "RTDOSE", "SR", "PR", "KO", "REG"):
             return None
@@ -79,7 +80,7 @@ def _patient(dataset: Any) -> str | None:
 
 
 def read_frames(path: Path, rescale: bool = True) -> list[Frame]:
-    with _decoding() as pydicom:
+    with _decoding(path) as pydicom:
         dataset, frames = pydicom.dcmread(path), []
         stored, kind = dataset.pixel_array, dataset.PhotometricInterpretation
         if kind == "PALETTE COLOR" and rescale:

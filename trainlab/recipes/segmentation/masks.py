@@ -173,11 +173,11 @@ class ClassCensus:
     def require_one_class(self, source: str) -> None:
         found = listing(self.found(), 24)
         if self.conflict:
-            example = self.found()[-1].split(" = ")[0]
+            example = self.found()[0].split(" = ")[0]
             raise ValueError(
                 f"The masks in {source} have several classes: {self.conflict}. The values found beside the background "
                 f"are {found}. The recipe learns one class, so choose it with --label={example}, for example, or give "
-                "several values with commas to merge them."
+                "several values with commas to merge them. If 0 is not your background, it can be chosen too."
             )
         if absent := [name_of(code) for code in self.label if code not in self.chosen]:
             remedy = f"Beside the background they hold {found}. Choose from these" if found else "Leave it out"

@@ -123,8 +123,15 @@ def as_floats(array: np.ndarray) -> np.ndarray:
     return array.astype(np.float32) / np.float32(scale)
 
 
+def _is_white_at_zero(path: Path) -> bool:
+    with PIL.Image.open(path) as picture:
+        return picture.format == "TIFF" and picture.getexif().get(PIL.ExifTags.Base.PhotometricInterpretation) == 0
+
+
 def read_image(path: Path) -> np.ndarray:
     picture = load_array(path) if path.suffix.lower() == ".npy" else open_picture(path)[0]
     if isinstance(picture, np.ndarray):
         return as_image(picture)
+    if picture.mode.startswith("I;16") and _is_white_at_zero(path):  # Pillow inverts such files only up to 8 bits
+        return as_image(65535 - np.asarray(picture))
     return as_image(np.asarray(picture if is_grey(picture) else picture.convert("RGBA").convert("RGB")))

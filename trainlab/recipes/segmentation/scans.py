@@ -58,8 +58,11 @@ def stem_of(file: Path) -> str:
 
 # %% ../../../nbs/recipes/segmentation/12_scans.ipynb #b5babc99
 def patient_in(name: str, split: str | None = None) -> str:
-    found = re.match(r"(?i)(patient|pat|p|case|subject|sub|brats-[a-z]+)[-_ ]?\d+", name)
-    return found[0].lower() if found else f"{split}/{name}" if split and name.isdigit() else name
+    if named := re.match(r"(?i)(.*?[-_ ])??(patient|pat|p|case|subject|sub|brats-[a-z]+)[-_ ]?\d+", name):
+        return named[0].lower()
+    if numbered := re.fullmatch(r"(?i)(\d+)([-_][a-z].*)?", name):  # each split may count from 1
+        return f"{split}/{numbered[1]}" if split else numbered[1]
+    return name
 
 # %% ../../../nbs/recipes/segmentation/12_scans.ipynb #6e2f1a36
 def _read_series(files: list[Path], rescale: bool) -> list[Volume]:
@@ -91,7 +94,7 @@ def _groups_of(scan: Scan) -> list[list[Path]]:
             if name := series_of(file):
                 series.setdefault(name, []).append(file)
     if not series and scan.masks:
-        raise Unusable(scan.place, "its DICOM files are outlines or reports. Give the series of images")
+        raise Unusable(scan.place, "its DICOM files are outlines, doses or reports. Give the series of images")
     return list(series.values())
 
 
@@ -110,7 +113,8 @@ def default_window(scans: list[Scan]) -> str:
 def _from_pictures(image: Volume, files: list[Path], label: tuple[float, ...]) -> list[Mask]:
     """One mask for each slice along Z, as (X, Y, 1)."""
     if len(set(image.files)) != image.voxels.shape[2]:
-        raise Unusable(files[0], "it is a picture, but its image is a volume in one file. Save the mask as NIfTI")
+        kind = "DICOM" if image.files and not image.located else "NIfTI"
+        raise Unusable(files[0], f"it is a picture, but its image is a volume in one file. Save the mask as {kind}")
     by_name, masks = {stem_of(file).lower(): file for file in files}, []
     for file in image.files:
         if (picture := by_name.get(stem_of(file).lower())) is None:

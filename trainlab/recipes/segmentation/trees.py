@@ -62,6 +62,13 @@ def _entries(
     return {key: (path, found[path]) for key, path in paths.items()}
 
 # %% ../../../nbs/recipes/segmentation/14_trees.ipynb #70df6801
+def _missing_channels(files: list[Path]) -> list[Unusable]:
+    """nnU-Net counts an image's channels from 0000. After a gap, a file would pass for another channel."""
+    present = {found[1] for file in files if (found := re.search(r"_(\d{4})$", stem_of(file)))}
+    absent = {f"{number:04}" for number in range(len(present))} - present
+    return [Unusable(files[0], f"its channel _{number} is missing. Add that file") for number in sorted(absent)]
+
+
 def _list_home(root: Path, home: Home, absent: list[str], folders: Folders, inside: Folders, listing: Listing) -> None:
     images = _entries(home.images, home, folders, inside, listing.problems)
     masks = {name: _entries(folder, home, folders, inside, listing.problems) for name, folder in home.readers.items()}
@@ -76,6 +83,7 @@ def _list_home(root: Path, home: Home, absent: list[str], folders: Folders, insi
         wanted = "" if key == "/" else path.name
         problems = [Unusable(home.images.parent / reader / wanted, MISSING + UNEVEN) for reader in absent]
         problems += [Unusable(home.readers[name] / wanted, MISSING) for name, own in masks.items() if key not in own]
+        problems += _missing_channels(files) if home.numbers_channels else []
         listing.problems += problems
         if problems:
             continue

@@ -159,17 +159,22 @@ def parse_window(window: Any) -> tuple[float, float] | None:
     )
 
 
+def _channels_with_air(volume: Volume) -> np.ndarray:
+    return np.mean(volume.voxels < -500, axis=(0, 1, 2)) > 0.001
+
+
 def is_ct(volume: Volume) -> bool:
     """NIfTI does not name the modality, so there we look for air."""
-    return volume.modality == "CT" if volume.modality else bool(np.mean(volume.voxels < -500) > 0.001)
+    return volume.modality == "CT" if volume.modality else bool(_channels_with_air(volume).any())
 
 
 def windowed(volume: Volume, window: Any) -> np.ndarray:
     """The voxels as 16-bit numbers, with 0 and 65,535 at the ends of the window."""
-    result = np.empty_like(volume.voxels, np.uint16)
+    result, has_air = np.empty_like(volume.voxels, np.uint16), _channels_with_air(volume)
     for channel in range(result.shape[3]):
         values = volume.voxels[..., channel].astype(np.float32)
-        if fixed := parse_window(window):
+        is_beside_ct = has_air.any() and not has_air[channel]
+        if (fixed := parse_window(window)) and not is_beside_ct:
             low, high = fixed[0] - fixed[1] / 2, fixed[0] + fixed[1] / 2
         else:
             low, high = np.percentile(values, [0.5, 99.5]).tolist()
