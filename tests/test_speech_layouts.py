@@ -92,6 +92,34 @@ def test_librispeech():
     assert read("data/LibriSpeech/test-clean") == without("split")[4:]
 
 
+def test_vctk_has_its_transcripts_apart_and_keeps_both_microphones_in_one_split():
+    for microphone in (1, 2):
+        clips(f"data/wav48_silence_trimmed/{{speaker}}/{{speaker}}_{{n:03}}_mic{microphone}.flac")
+    for row in CLIPS.itertuples():
+        write(f"data/txt/{row.speaker}/{row.speaker}_{row.n:03}.txt", [row.text])
+    assert read("data") == sorted(without("split") * 2)
+    stats = check("data", **TINY)["stats"]
+    assert stats["splits"] == dict(train=8, val=2, test=2) and "also_in_training" not in stats
+
+
+@pytest.mark.parametrize("member", ["{n}", "{path}"])
+def test_files_of_members_give_the_splits_of_one_list(member):
+    clips()
+    write("data/metadata.csv", rows("{n}|{text}|{text}"))
+    for split, frame in CLIPS.groupby("split"):
+        write(f"data/{split}.txt", rows(member, frame))
+    assert read("data") == without("speaker") and not open_source("data").not_read
+
+
+def test_held_out_clips_that_are_also_trained_on_are_reported(capsys):
+    clips()
+    write("data/train.txt", rows("{path}|{text}"))
+    write("data/val.txt", rows("{path}|{text}", CLIPS[4:]))
+    assert check("data", **TINY)["stats"]["also_in_training"] == 2
+    experiment("data", **TINY)
+    assert "2 validation or test clip(s) are also training clips" in capsys.readouterr().out
+
+
 def test_libritts():
     for folder, stem, row in libri("data", "{}_7_000001_{:06}"):
         soundfile.write(place(folder / f"{stem}.wav"), tone(row.n), 8000)

@@ -7,6 +7,7 @@ import lzma
 import shutil
 import subprocess
 import sys
+from importlib import import_module
 
 import pandas
 import pyarrow
@@ -25,6 +26,14 @@ TEXT = "\n".join(LINES) + "\n"
 TINY = dict(width=16, blocks=1, heads=2, condition=8, max_length=24, sample_steps=4)
 RECORDS = "".join(json.dumps({"id": n, "text": line}) + "\n" for n, line in enumerate(LINES))
 TABLE = pandas.DataFrame({"title": 'a, "b"\nc', "Text": LINES})
+
+
+def packed_with_a_long_window(content):
+    zstd = import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
+    packer = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: 28})
+    return packer.compress(content) + packer.flush()
+
+
 ALIKE = {
     "mark.txt": TEXT.encode("utf-8-sig"),
     "windows.TXT": TEXT.replace("\n", "\r\n").encode(),
@@ -34,6 +43,7 @@ ALIKE = {
     "records.jsonl": ("\ufeff" + RECORDS.replace("\n", "\r\n\r\n")).encode(),
     "records.jsonl.gz": gzip.compress(RECORDS.encode()),
     "records.jsonl.zst": pyarrow.compress(RECORDS.encode(), "zstd", asbytes=True),
+    "dump.zst": packed_with_a_long_window(RECORDS.encode()),
     "records.JSONL.bz2": bz2.compress(RECORDS.encode()),
     "lines.txt.xz": lzma.compress(TEXT.encode()),
     "list.json": TABLE.to_json(orient="records", indent=1).encode(),
@@ -66,6 +76,19 @@ def contents(data, **changes):
 def test_files_as_people_save_them_read_alike(name, lines, tmp_path):
     (tmp_path / name).write_bytes(ALIKE[name])
     assert contents(tmp_path / name) == contents(lines) and contents(lines)[1] == LINES[:54]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "json", "parquet"])
+def test_a_column_of_splits_is_kept_unless_nothing_is_left_to_train_on(suffix, tmp_path):
+    def saved(name, splits):
+        options = dict(orient="records") if suffix == "json" else {}
+        getattr(TABLE.assign(Split=splits), f"to_{suffix}")(path := tmp_path / f"{name}.{suffix}", **options)
+        return path
+
+    divided = saved("divided", ["test"] * 20 + ["validation"] * 5 + ["train"] * 35)
+    assert check(divided)["stats"]["splits"] == dict(train=35, val=5, test=20)
+    assert contents(divided)[1] == LINES[25:]
+    assert contents(saved("alone", "test"))[1] == LINES[:54]
 
 
 def test_folders_and_data_sets_read_like_the_file(lines, tmp_path, monkeypatch):

@@ -17,6 +17,7 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 from unicodedata import normalize
 
 from ..engine.base.files import is_stray
@@ -147,11 +148,18 @@ def content_suffix(path: Path) -> str:
     return Path(re.sub(r"\.(gz|bz2|xz|zst|zstd)$", "", path.name.lower())).suffix
 
 
+def _decompressed(stored: io.BufferedReader, compression: str) -> Any:
+    module = import_module(compression)
+    if compression == _ZSTD:  # large dumps are packed with `zstd --long=31`, which the default window refuses
+        return module.open(stored, options={module.DecompressionParameter.window_log_max: 31})
+    return module.open(stored)
+
+
 def read_lines(path: Path, encoding: str | None = None, most: int = -1) -> Iterator[tuple[int, str]]:
     """Numbered lines without their ends, decompressed. Given `most`, a longer one comes in pieces of that size."""
     with path.open("rb") as stored:
         compression = next((name for mark, name in _COMPRESSIONS.items() if stored.peek(6).startswith(mark)), None)
-        raw = import_module(compression).open(stored) if compression else stored
+        raw = _decompressed(stored, compression) if compression else stored
         number = 1
         try:
             name = encoding_of(raw.peek(4), encoding)

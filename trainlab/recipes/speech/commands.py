@@ -135,6 +135,11 @@ def experiment(
     )
     if "not_read" in stats:
         say(f"Not read: {', '.join(stats['not_read'])}. To use a list among them, give it as --data.")
+    if "also_in_training" in stats:
+        say(
+            f"{stats['also_in_training']:,} validation or test clip(s) are also training clips, so scores will be "
+            "too good. Remove them from the training data."
+        )
     if not stats["speakers"]:
         say("Without speakers, a clip that has no references is its own reference.")
     made = build_recipe(recipe, Speech, seed, config, book)

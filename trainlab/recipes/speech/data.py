@@ -68,7 +68,7 @@ class Clips:
             "transcripts": counts.get("transcripts"),
             "first": self.record.get("first"),
         }  # 0.1.0 recorded neither
-        optional["not_read"] = self.record.get("not_read") or None
+        optional |= {name: self.record.get(name) or None for name in ("not_read", "also_in_training")}
         return {
             "layout": self.record["layout"],
             "seconds": self.record["seconds"],

@@ -29,8 +29,11 @@ def _transcripts(clips: Sequence[Path], files: Sequence[Path], encoding: str | N
             name, _, text = line.strip().replace("\t", " \t", 1).partition(" ")
             by_chapter[str(file.parent / name).lower()] = text.rpartition("\t")[2]  # LibriTTS's last is normalised
 
+    apart = {Path(stem).parts[-2:]: file for stem, file in notes.items() if file.parent.parent.name.lower() == "txt"}
+
     def transcript(stem: str) -> str:
-        if note := notes.get(stem) or (None if stem in by_chapter else notes.get(f"{stem}.normalized")):
+        note = notes.get(stem) or (None if stem in by_chapter else notes.get(f"{stem}.normalized"))
+        if note := note or apart.get(Path(re.sub(r"_mic\d$", "", stem)).parts[-2:]):
             return " ".join(line for _, line in read_lines(note, encoding))
         return by_chapter.get(stem, "")
 

@@ -185,7 +185,7 @@ def _headerless_list(path: Path, encoding: str | None, columns: str | None, deli
         raise ValueError(
             f"{path} has no header, and its rows do not show what their {width} columns are: "
             f"{delimiter.join(whole[0] if whole else [])!r:.120}. Name each in turn with --columns, as in "
-            "--columns audio,speaker,text, with - for one to leave out."
+            "--columns=audio,speaker,text, with - for one to leave out."
         )
     return _delimited_list(path, encoding, roles, delimiter, None, width)
 

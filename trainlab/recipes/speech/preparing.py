@@ -8,6 +8,7 @@ __all__ = ['SPLITS', 'tidy', 'mel_of', 'checked_ids', 'assign_splits', 'Preparat
 # %% ../../../nbs/recipes/speech/16_preparing.ipynb #06324b3b
 import hashlib
 import json
+import re
 import zlib
 from array import array
 from collections import Counter
@@ -97,7 +98,9 @@ class Preparation:
         self.seconds, self.contents = 0.0, hashlib.sha256()  # of the samples, as mels round differently elsewhere
         self.speakers: dict[str, int] = {}
         self.first = ""  # the first usable clip, in words
-        self.columns = {name: array("q") for name in ("speaker", "split", "hash", "frames")}
+        self.columns = {name: array("q") for name in ("speaker", "split", "hash", "frames", "utterance")}
+        self.utterances: dict[tuple[str, int], int] = {}  # the first clip of each that has several recordings
+        self.sounds = array("q")  # a hash of the samples of each clip but the references
 
     def _clips(self) -> Iterator[tuple[Entry, Tensor, np.ndarray, list[int]]]:
         """Each usable clip with its mel, its ids or features, and its references, which precede it."""
@@ -129,6 +132,7 @@ class Preparation:
             self.seconds += len(raw[0]) / raw[1]
             self.counts[f"{raw[1]} Hz"] += 1
             if fits:
+                self.sounds.append(hash(raw[0].tobytes()))
                 self.contents.update(raw[0].tobytes() + (b"" if ids is None else ids.tobytes()))
                 yield (
                     entry,
@@ -155,12 +159,17 @@ class Preparation:
                 speaker = self.speakers.setdefault(entry.speaker, len(self.speakers)) if entry.speaker else -1
                 split = SPLITS.index(entry.split) if entry.split else _UNDECIDED
                 mark = zlib.crc32(name.rpartition("/")[2].partition(".")[0].lower().encode(errors="replace"))
-                for column, value in zip(self.columns.values(), (speaker, split, mark, len(mel)), strict=True):
+                utterance = len(self.columns["split"])
+                if recording := re.fullmatch(r"(.*)_mic\d\.\w+", name):
+                    utterance = self.utterances.setdefault((recording[1], split), utterance)
+                values = (speaker, split, mark, len(mel), utterance)
+                for column, value in zip(self.columns.values(), values, strict=True):
                     column.append(value)
             if not mels.items:
                 raise ValueError(self._why_empty())
             table = {name: np.array(column) for name, column in self.columns.items()}
-            table["split"] = assign_splits(table["split"], table.pop("hash"))
+            firsts, utterance_of = np.unique(table.pop("utterance"), return_inverse=True)
+            table["split"] = assign_splits(table["split"][firsts], table.pop("hash")[firsts])[utterance_of]
             fitted_on = np.flatnonzero(table["split"] == (0 if 0 in table["split"] else table["split"].min()))
             if self.makes_tokens:
                 self._tokenize(features.opened(), width, table["speaker"], fitted_on, tokens).save(folder)
@@ -179,6 +188,7 @@ class Preparation:
             "source": self.source.name,
             "layout": self.source.layout,
             "not_read": self.source.not_read,
+            "also_in_training": self._also_in_training(table["split"]),
             "first": self.first,
             "reading": {field.name: getattr(reading, field.name) for field in fields(Reading)},
             "files": {"mels": mels.layout(), "notes": notes.layout(), "tokens": tokens.layout()},
@@ -188,6 +198,11 @@ class Preparation:
             "contents": self.contents.hexdigest()[:16],
             "skipped": self.problems,
         }
+
+    def _also_in_training(self, splits: np.ndarray) -> int:
+        """How many validation and test clips are, sample for sample, a training clip."""
+        sounds, is_training = np.array(self.sounds), splits[splits != SPLITS.index("reference")] == 0
+        return int(np.isin(sounds[~is_training], sounds[is_training]).sum())
 
     def _why_empty(self) -> str:
         if self.counts["left_out"]:

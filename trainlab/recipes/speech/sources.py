@@ -19,6 +19,7 @@ from trainlab.blocks.files import (
     existing,
     folders_below,
     is_synthetic,
+    read_lines,
     split_folders,
     split_in_name,
 )
@@ -88,6 +89,25 @@ def _from_lists(name: Path, home: Path, lists: Sequence[ClipList]) -> Source:
         names_by_layout.setdefault(one.layout, []).append(str(one.path.relative_to(home)))
     layout = "; ".join(f"{layout}, in {listing(names)}" for layout, names in names_by_layout.items())
     return Source(str(name), layout, entries, lambda entry: shelves[entry.shelf].read(entry), lambda: stamp(files()))
+
+# %% ../../../nbs/recipes/speech/13_sources.ipynb #fd2be076
+def _with_splits_beside(source: Source, index: Path, survey: Survey) -> Source:
+    shelf, used = Shelf(index), []
+    splits: dict[Path | str | None, str] = {}
+    for file in sorted(survey.unclear, key=lambda file: split_in_name(file.name) != "train"):  # held-out ones win
+        if split := split_in_name(file.name):
+            members = {shelf.find(line.strip()) for _, line in read_lines(file, survey.encoding)} - {None}
+            splits |= dict.fromkeys(members, split)
+            used += [file] if members else []
+    if not used:
+        return source
+    survey.used.update(used)
+
+    def entries() -> Iterator[Entry]:
+        return (replace(entry, split=entry.split or splits.get(shelf.find(entry.audio))) for entry in source.entries())
+
+    layout = f"{source.layout}; splits from {listing(file.name for file in used)}"
+    return replace(source, layout=layout, entries=entries, stamp=lambda: source.stamp() + stamp(used))
 
 # %% ../../../nbs/recipes/speech/13_sources.ipynb #573f20d5
 def _from_folders(name: Path, home: Path, clips: Sequence[Path], files: Sequence[Path], encoding: str | None) -> Source:
@@ -185,6 +205,8 @@ def open_source(data: Location | None, encoding: str | None = None, columns: str
     survey = Survey(path, encoding, columns)
     if lists := survey.lists_among(files_in(path)):
         source = _from_lists(path, path, lists)
+        if len(lists) == 1:
+            source = _with_splits_beside(source, lists[0].path, survey)
         survey.pass_over_subfolders()
     else:
         source = _from_subfolders(path, survey)

@@ -10,7 +10,7 @@ import mimetypes
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,7 +27,7 @@ from trainlab.blocks.files import (
     split_named,
 )
 from ...blocks.prepared import stamp
-from ...blocks.tables import JSON_SUFFIXES, Row, Table, open_table, plain_name
+from ...blocks.tables import JSON_SUFFIXES, Row, Table, first_lines, json_table, open_table, plain_name
 from ...engine.base.config import listing
 from ...engine.base.extras import need
 from .embedded import BRACKETS, bracket_strings, python_lines
@@ -124,6 +124,23 @@ def _texts_in(table: Table, name: str, problems: list[Problem]) -> Iterator[Piec
         except ValueError as error:
             problems.append({"place": row.place, "reason": str(error)})
 
+# %% ../../../nbs/recipes/text/08_sources.ipynb #8d51784f
+def _by_split_column(table: Table) -> dict[str, Table]:
+    """The table's splits; nothing if it names none."""
+    column = next((column for column in table.columns if plain_name(column) == "split"), None)
+    if column is None:
+        return {}
+
+    def split_of(row: Row) -> str | None:
+        return split_in_name(str(row.values.get(column, "")))
+
+    def rows_of(split: str, only: list[str] | None = None) -> Iterator[Row]:
+        return (row for row in table.rows(only and [*only, column]) if (split_of(row) or "train") == split)
+
+    if not any(split_of(row) == "train" for row in table.rows([column])):
+        return {}
+    return {split: replace(table, rows=partial(rows_of, split)) for split in ("train", "val", "test")}
+
 # %% ../../../nbs/recipes/text/08_sources.ipynb #52579bd9
 _TABLES = dict.fromkeys(JSON_SUFFIXES, "JSON") | {".csv": "CSV", ".tsv": "TSV", ".parquet": "Parquet"}
 _BINARY = {".docx", ".xlsx", ".xls", ".epub", ".npy", ".npz", ".pt", ".pkl", ".bin", ".safetensors", ".pyc", ".db"}
@@ -131,12 +148,23 @@ _BINARY |= {".webp", ".arrow", ".feather", ".h5"}
 _PACKED = (".zip", ".tar", ".tgz", ".7z", ".rar", ".lz4", ".br")
 
 
+def _table_kind(path: Path, encoding: str | None) -> str | None:
+    """The format of a table. A dump named like RC_2020.zst hides its own, so its first line tells."""
+    if path.suffix and not content_suffix(path):
+        return "JSON" if any(line.startswith('{"') for _, line in first_lines(path, encoding, 1)) else None
+    return _TABLES.get(content_suffix(path))
+
+
+def _table_in(path: Path, encoding: str | None, name: str) -> Table:
+    return open_table(path, encoding, [plain_name(name)]) if content_suffix(path) else json_table(path, encoding)
+
+
 def _file_reader(path: Path, whole: bool, encoding: str | None, name: str) -> Reader:
     def read(problems: list[Problem]) -> Iterable[Piece]:
         suffix = content_suffix(path)
         kind = mimetypes.MimeTypes().guess_type(f"a{suffix}")[0] or ""
-        if suffix in _TABLES:
-            return _texts_in(open_table(path, encoding, [plain_name(name)]), name, problems)
+        if _table_kind(path, encoding):
+            return _texts_in(_table_in(path, encoding, name), name, problems)
         if suffix in _PACKED:
             reason = "this is an archive. Unpack it, or move it away"
         elif re.match(r"image|audio|video|application/(pdf|x-tar|msword)", kind) or suffix in _BINARY:
@@ -149,8 +177,8 @@ def _file_reader(path: Path, whole: bool, encoding: str | None, name: str) -> Re
     return read
 
 
-def _how_read(path: Path, whole: bool, name: str) -> str:
-    if kind := _TABLES.get(content_suffix(path)):
+def _how_read(path: Path, whole: bool, encoding: str | None, name: str) -> str:
+    if kind := _table_kind(path, encoding):
         return f"the field {name!r} of {kind}"
     return "text, with an example in each file" if whole else "text, with an example on each line"
 
@@ -188,8 +216,15 @@ def _open_files(path: Path, encoding: str | None, name: str) -> Source:
     source, ways = Source(str(path), "", stamp(files)), []
     for file, split in (splits or dict.fromkeys(files, "train")).items():
         whole = path.is_dir() and (not splits or split_named(file.relative_to(path).parts[:-1]) is not None)
-        source.splits.setdefault(split, []).append(_file_reader(file, whole, encoding, name))
-        ways.append(_how_read(file, whole, name))
+        readers, way = {split: _file_reader(file, whole, encoding, name)}, _how_read(file, whole, encoding, name)
+        if split == "train" and _table_kind(file, encoding):
+            table = _table_in(file, encoding, name)
+            if not _why_no_text(table, name) and (parts := _by_split_column(table)):
+                readers = {key: partial(_texts_in, part, name) for key, part in parts.items()}
+                way += ", divided by its column of splits"
+        for key, reader in readers.items():
+            source.splits.setdefault(key, []).append(reader)
+        ways.append(way)
     source.layout = " and ".join(dict.fromkeys(ways)) + (f", in {len(ways):,} file(s)" if path.is_dir() else "")
     if unread := [str(file.relative_to(path)) for file in files if splits and file not in splits]:
         source.layout += f" (not read: {listing(unread, 4)})"
