@@ -132,8 +132,9 @@ class Preparation:
             self.seconds += len(raw[0]) / raw[1]
             self.counts[f"{raw[1]} Hz"] += 1
             if fits:
-                self.sounds.append(hash(raw[0].tobytes()))
-                self.contents.update(raw[0].tobytes() + (b"" if ids is None else ids.tobytes()))
+                samples = raw[0].tobytes()
+                self.sounds.append(hash(samples))
+                self.contents.update(samples + (b"" if ids is None else ids.tobytes()))
                 yield (
                     entry,
                     mel_of(sound, reading),

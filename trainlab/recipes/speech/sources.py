@@ -10,6 +10,7 @@ import hashlib
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import islice, product
 from pathlib import Path
 
@@ -92,19 +93,25 @@ def _from_lists(name: Path, home: Path, lists: Sequence[ClipList]) -> Source:
 
 # %% ../../../nbs/recipes/speech/13_sources.ipynb #fd2be076
 def _with_splits_beside(source: Source, index: Path, survey: Survey) -> Source:
-    shelf, used = Shelf(index), []
-    splits: dict[Path | str | None, str] = {}
-    for file in sorted(survey.unclear, key=lambda file: split_in_name(file.name) != "train"):  # held-out ones win
-        if split := split_in_name(file.name):
-            members = {shelf.find(line.strip()) for _, line in read_lines(file, survey.encoding)} - {None}
-            splits |= dict.fromkeys(members, split)
-            used += [file] if members else []
+    shelf = Shelf(index)
+
+    def members(file: Path) -> Iterator[Path | str]:
+        return filter(None, (shelf.find(line.strip()) for _, line in read_lines(file, survey.encoding)))
+
+    used = [file for file in survey.unclear if split_in_name(file.name) and any(members(file))]
     if not used:
         return source
+    used.sort(key=lambda file: split_in_name(file.name) != "train")  # so that a held-out split wins
     survey.used.update(used)
 
+    @cache
+    def splits() -> dict[Path | str | None, str | None]:
+        """Finding every clip is slow, and data that is already in the cache does not need it."""
+        return {clip: split_in_name(file.name) for file in used for clip in members(file)}
+
     def entries() -> Iterator[Entry]:
-        return (replace(entry, split=entry.split or splits.get(shelf.find(entry.audio))) for entry in source.entries())
+        for entry in source.entries():
+            yield replace(entry, split=entry.split or splits().get(shelf.find(entry.audio)))
 
     layout = f"{source.layout}; splits from {listing(file.name for file in used)}"
     return replace(source, layout=layout, entries=entries, stamp=lambda: source.stamp() + stamp(used))

@@ -125,10 +125,10 @@ def _texts_in(table: Table, name: str, problems: list[Problem]) -> Iterator[Piec
             problems.append({"place": row.place, "reason": str(error)})
 
 # %% ../../../nbs/recipes/text/08_sources.ipynb #8d51784f
-def _by_split_column(table: Table) -> dict[str, Table]:
-    """The table's splits; nothing if it names none."""
+def _by_split_column(table: Table, name: str) -> dict[str, Reader]:
+    """A reader of the column `name` for each of the table's splits; nothing if it names none."""
     column = next((column for column in table.columns if plain_name(column) == "split"), None)
-    if column is None:
+    if column is None or _why_no_text(table, name):
         return {}
 
     def split_of(row: Row) -> str | None:
@@ -139,7 +139,8 @@ def _by_split_column(table: Table) -> dict[str, Table]:
 
     if not any(split_of(row) == "train" for row in table.rows([column])):
         return {}
-    return {split: replace(table, rows=partial(rows_of, split)) for split in ("train", "val", "test")}
+    parts = {split: replace(table, rows=partial(rows_of, split)) for split in ("train", "val", "test")}
+    return {split: partial(_texts_in, part, name) for split, part in parts.items()}
 
 # %% ../../../nbs/recipes/text/08_sources.ipynb #52579bd9
 _TABLES = dict.fromkeys(JSON_SUFFIXES, "JSON") | {".csv": "CSV", ".tsv": "TSV", ".parquet": "Parquet"}
@@ -155,16 +156,10 @@ def _table_kind(path: Path, encoding: str | None) -> str | None:
     return _TABLES.get(content_suffix(path))
 
 
-def _table_in(path: Path, encoding: str | None, name: str) -> Table:
-    return open_table(path, encoding, [plain_name(name)]) if content_suffix(path) else json_table(path, encoding)
-
-
-def _file_reader(path: Path, whole: bool, encoding: str | None, name: str) -> Reader:
+def _text_reader(path: Path, whole: bool, encoding: str | None) -> Reader:
     def read(problems: list[Problem]) -> Iterable[Piece]:
         suffix = content_suffix(path)
         kind = mimetypes.MimeTypes().guess_type(f"a{suffix}")[0] or ""
-        if _table_kind(path, encoding):
-            return _texts_in(_table_in(path, encoding, name), name, problems)
         if suffix in _PACKED:
             reason = "this is an archive. Unpack it, or move it away"
         elif re.match(r"image|audio|video|application/(pdf|x-tar|msword)", kind) or suffix in _BINARY:
@@ -177,10 +172,19 @@ def _file_reader(path: Path, whole: bool, encoding: str | None, name: str) -> Re
     return read
 
 
-def _how_read(path: Path, whole: bool, encoding: str | None, name: str) -> str:
-    if kind := _table_kind(path, encoding):
-        return f"the field {name!r} of {kind}"
-    return "text, with an example in each file" if whole else "text, with an example on each line"
+def _readers_of(path: Path, split: str, whole: bool, encoding: str | None, name: str) -> tuple[dict[str, Reader], str]:
+    """A file's readers by split, and in words how they read it."""
+    if not (kind := _table_kind(path, encoding)):
+        way = "text, with an example in each file" if whole else "text, with an example on each line"
+        return {split: _text_reader(path, whole, encoding)}, way
+
+    def table() -> Table:
+        return open_table(path, encoding, [plain_name(name)]) if content_suffix(path) else json_table(path, encoding)
+
+    way = f"the field {name!r} of {kind}"
+    if split == "train" and (readers := _by_split_column(table(), name)):
+        return readers, f"{way}, divided by its column of splits"
+    return {split: lambda problems: _texts_in(table(), name, problems)}, way
 
 
 def _splits_of_files(path: Path, files: list[Path]) -> dict[Path, str] | None:
@@ -216,12 +220,7 @@ def _open_files(path: Path, encoding: str | None, name: str) -> Source:
     source, ways = Source(str(path), "", stamp(files)), []
     for file, split in (splits or dict.fromkeys(files, "train")).items():
         whole = path.is_dir() and (not splits or split_named(file.relative_to(path).parts[:-1]) is not None)
-        readers, way = {split: _file_reader(file, whole, encoding, name)}, _how_read(file, whole, encoding, name)
-        if split == "train" and _table_kind(file, encoding):
-            table = _table_in(file, encoding, name)
-            if not _why_no_text(table, name) and (parts := _by_split_column(table)):
-                readers = {key: partial(_texts_in, part, name) for key, part in parts.items()}
-                way += ", divided by its column of splits"
+        readers, way = _readers_of(file, split, whole, encoding, name)
         for key, reader in readers.items():
             source.splits.setdefault(key, []).append(reader)
         ways.append(way)
