@@ -165,7 +165,7 @@ def test_a_mistyped_weight_and_a_network_of_another_shape_are_refused(mine):
         recipe.loss(batch)
     recipe.velocity.conv = nn.Conv2d(8, 1, 1)  # which would broadcast
     with pytest.raises(ValueError, match=r"returned shape \(4, 1, 2, 2\)"):
-        recipe.generate(batch)
+        recipe.generate(batch, guidance=1)
 
 
 def test_a_run_takes_over_the_conventions_of_its_start_in_both_directions(pairs, mine, tmp_path):

@@ -10,6 +10,7 @@ from torch import nn
 from toys import Denoiser, Points, assert_close_weights, assert_identical, checkpoint, fit_until
 
 import trainlab as tl
+from trainlab.blocks.muon import Muon, hidden_matrices
 from trainlab.engine.store import writer
 from trainlab.engine.store.weights import load_state
 
@@ -41,8 +42,21 @@ class Deep(Denoiser):
         return {"far": sum(self.blocks[0](batch).mean() for _ in range(1 + tl.progress().offset))}
 
 
-def deep():
-    return Deep(), Points(), Points(21)
+class DeepWithMuon(Deep):
+    def optimizers(self, lr):
+        return Muon([p for p in self.parameters() if p.requires_grad], lr, hidden_matrices(self), weight_decay=0.1)
+
+
+def deep(recipe=Deep):
+    return recipe(), Points(), Points(21)
+
+
+def test_muon_makes_the_same_updates_on_shards_and_across_resumes(tmp_path, monkeypatch):
+    settings = dict(steps=9, batch_size=12, micro_batch=2, lr=0.01, schedule="hold")
+    plain, out = tl.fit(*deep(DeepWithMuon), out=tmp_path / "plain", **settings), tmp_path / "mixed"
+    fit_until(3, monkeypatch, *deep(DeepWithMuon), out=out, **settings)
+    fit_until(6, monkeypatch, *deep(DeepWithMuon), out=out, processes=2, shard=True, **settings)
+    assert_close_weights(tl.fit(*deep(DeepWithMuon), out=out, **settings), plain)
 
 
 def test_a_sharded_run_equals_a_plain_one_and_each_resumes_the_other(tmp_path, monkeypatch):

@@ -53,6 +53,30 @@ def shown(model):
     return model.previews(None)["samples"].plain().splitlines()
 
 
+@pytest.mark.parametrize("mode", ["flex", "mdm"])
+def test_logits_at_the_revealed_masks_alone_give_the_samples_of_a_subclass_that_reads_all(mode):
+    class Reading(TextModel):
+        def read(self, tokens, lengths, t):
+            passes.append(len(tokens))
+            return super().read(tokens, lengths, t)
+
+    passes = []
+    assert outcome(tiny(Reading, mode=mode)) == outcome(tiny(mode=mode))
+    assert len(passes) == 1 + 4  # the loss, and every step of sampling
+
+
+@pytest.mark.parametrize("mode", ["flex", "mdm"])
+def test_even_weighting_changes_the_training_loss_and_not_the_bound(mode):
+    def losses(weighting, training):
+        model = tiny(mode=mode, weighting=weighting, dropout=0).train(training)
+        loss = model.loss(model.collate(ROWS))
+        return loss.value.item(), loss.logs["bits_per_token"].value.item()
+
+    assert losses("even", training=False) == losses("bound", training=False)
+    (trained, its_bound), (scored, the_bound) = losses("even", training=True), losses("bound", training=False)
+    assert its_bound == the_bound and trained != scored
+
+
 # Replacing parts
 
 
@@ -286,7 +310,8 @@ def test_an_import_samples_scores_and_starts_a_run(call, ids, tmp_path, mode, ca
     assert len(texts) == 8 and {"1"} <= set(" ".join(texts).split()) <= set("1234")
     assert all(map(math.isfinite, evaluate(out, ids, sample_steps=4, **BRIEF)["metrics"].values()))
 
-    run = experiment(ids, init_from=out, sample_steps=4).fit(out=tmp_path / "run", steps=1, batch_size=4, lr=0)
+    setup = experiment(ids, init_from=out, sample_steps=4, spacing="even")  # the sampler is the preset's
+    run = setup.fit(out=tmp_path / "run", steps=1, batch_size=4, lr=0)
     assert outcome(run.load()) == outcome(model)
     assert experiment(ids, init_from=run.path).recipe.config.max_length == 8
 

@@ -17,6 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .layers import channels_last
 from .pretrained import from_pretrained, model_file, model_source
 from ..engine.base.config import say
 from ..engine.base.seeds import borrowed_generators
@@ -68,14 +69,15 @@ class Pretrained(nn.Module):
         for buffer, key in (("mean", "image_mean"), ("deviation", "image_std")):
             self.register_buffer(buffer, torch.tensor(settings.get(key) or 0.5).view(-1, 1, 1))
 
+    def _normalised(self, pictures: Tensor) -> Tensor:
+        return channels_last((pictures - self.mean) / self.deviation)
+
     def states(self, pictures: Tensor) -> tuple[Tensor, ...]:
-        return self.model(
-            (pictures - self.mean) / self.deviation, output_hidden_states=True, **self.options
-        ).hidden_states
+        return self.model(self._normalised(pictures), output_hidden_states=True, **self.options).hidden_states
 
     def forward(self, pictures: Tensor) -> Tensor:
         if self.layer is None:
-            x = self.model((pictures - self.mean) / self.deviation, **self.options).last_hidden_state
+            x = self.model(self._normalised(pictures), **self.options).last_hidden_state
         elif self.layer < len(states := self.states(pictures)):
             x = states[self.layer]
         else:

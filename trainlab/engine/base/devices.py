@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['CPU', 'Device', 'accelerator', 'started_accelerator', 'default_device', 'using', 'settle_on', 'listed_devices',
-           'choose_devices', 'device_of', 'returned_to_its_place', 'release_memory', 'return_freed_memory',
-           'peak_memory']
+           'choose_devices', 'device_of', 'returned_to_its_place', 'release_memory', 'keep_freed_memory',
+           'return_freed_memory', 'peak_memory']
 
 # %% ../../../nbs/engine/base/10_devices.ipynb #8f5098d3
 import ctypes
@@ -172,6 +172,17 @@ def release_memory() -> None:
     if module := started_accelerator():
         gc.collect()
         module.empty_cache()
+
+
+def keep_freed_memory() -> None:
+    """From now on, glibc keeps up to 256 MB of freed memory for reuse, unless the user has tuned it.
+
+    A step frees its activations and the next asks for them again. Given back to the system in between, they have to
+    be mapped and zeroed anew, which can take a fifth of a small network's time on a CPU.
+    """
+    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
+        ctypes.CDLL(None).mallopt(-1, 2**28)  # M_TRIM_THRESHOLD
+        ctypes.CDLL(None).mallopt(-3, 2**25)  # M_MMAP_THRESHOLD, at the most that glibc would raise it to
 
 
 def return_freed_memory() -> None:

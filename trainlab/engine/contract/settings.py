@@ -25,10 +25,11 @@ Schedule = str | Callable[[int], float]
 # %% ../../../nbs/engine/contract/03_settings.ipynb #039dff0d
 def check_schedule(schedule: object) -> None:
     if not callable(schedule) and not re.fullmatch(
-        r"constant|linear|cosine(:[1-9]\d*)?|drop:\d+(,\d+)*", str(schedule)
+        r"constant|linear|cosine(:[1-9]\d*)?|hold(:0?\.\d+)?|drop:\d+(,\d+)*", str(schedule)
     ):
         raise ValueError(
             f"schedule={schedule!r} is unknown. Use 'constant', 'linear', 'cosine', 'cosine:N' for N cycles, "
+            "'hold' or 'hold:0.8' to hold the rate for half or that share of the run and then lower it, "
             "'drop:N' or 'drop:N epochs' for a tenth of the rate after N, "
             "or a function from the step to a factor on lr."
         )
@@ -43,9 +44,11 @@ def rate_factor(schedule: Schedule, step: int, steps: int, warmup: int = 0) -> f
         return ramp * 0.1 ** sum(step > int(last) for last in schedule[5:].split(","))
     if schedule == "constant" or step <= warmup:
         return ramp
-    name, _, cycles = schedule.partition(":")
+    name, _, argument = schedule.partition(":")
     length = steps - warmup
-    done = (step - 1 - warmup) * int(cycles or 1) % length / length
+    if name == "hold":
+        return min(1.0, (steps + 1 - step) / (length * (1 - float(argument or 0.5))))
+    done = (step - 1 - warmup) * int(argument or 1) % length / length
     return 1 - done if name == "linear" else (1 + math.cos(math.pi * done)) / 2
 
 # %% ../../../nbs/engine/contract/03_settings.ipynb #380857f6

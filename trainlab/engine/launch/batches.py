@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from tqdm import tqdm
 
-from ..base.devices import default_device
+from ..base.devices import default_device, keep_freed_memory
 from ..base.processes import Group
 from ..base.seeds import borrowed_generators, seed_all
 from .calls import call_on_ranks
@@ -29,6 +29,8 @@ def with_model_on_ranks(model: nn.Module, function: Callable[[Group], Result], p
 
     def on_rank(group: Group) -> Result:
         model.to(group.device)
+        if group.device.type == "cpu":
+            keep_freed_memory()
         return function(group)
 
     if processes > 1:

@@ -92,7 +92,7 @@ def fit(
     seed: fixes the order of the data and all noise
     lr: the learning rate
     clip: the largest gradient norm
-    schedule: constant, linear, cosine, cosine:N for N cycles, drop:N or "drop:N epochs"; or a function of the step
+    schedule: constant, linear, cosine, cosine:N for N cycles, hold, hold:SHARE, drop:N, "drop:N epochs", or a function
     warmup: steps over which the rate rises
     ema: decay rates of weight averages
     ema_warmup: start the averages with a low decay, so that they soon forget the initial weights

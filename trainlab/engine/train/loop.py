@@ -12,6 +12,7 @@ from contextlib import ExitStack, suppress
 
 import torch
 
+from ..base.devices import keep_freed_memory
 from ..base.processes import Group
 from ..contract.recipe import at
 from .active import ActiveRun
@@ -53,6 +54,8 @@ def train(job: Job, group: Group, *observers: Observer, on_progress: Callable[[]
     settings = job.settings
     with suppress(OSError):
         job.directory.log(f"rank {group.rank} of {group.size} on {group.device}", group.rank)
+    if group.device.type == "cpu" and not job.is_sharded(group):
+        keep_freed_memory()
     with ExitStack() as cleanup:
         cleanup.enter_context(at(settings.progress(job.start)))
         cleanup.enter_context(matrix_products(settings.precision, group.device))

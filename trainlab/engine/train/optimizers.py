@@ -139,6 +139,7 @@ class ActiveOptimizer:
         self.is_fused_adam = isinstance(self.optimizer, Adam | AdamW) and all(
             options.get("fused") for options in groups
         )
+        self.skips_on_device = self.is_fused_adam or getattr(self.optimizer, "reads_found_inf", False)
         self._short_cut: AdamShortCut | None = None
 
     def _numbers(self) -> dict[str, Any]:
@@ -166,7 +167,7 @@ class ActiveOptimizer:
         return {name: value for name, value in vars(self.optimizer).items() if isinstance(value, Optimizer)}
 
     def step(self, skip: Tensor | None = None) -> None:
-        """Make one update. Fused Adam may be given `skip`, a tensor on its device, and does nothing if that is 1."""
+        """Make one update. One that `skips_on_device` may be given a tensor `skip`, and does nothing if that is 1."""
         if self._short_cut and self._short_cut.applies():
             return self._short_cut.step(skip)
         if skip is not None:
@@ -298,7 +299,7 @@ class Optimizers:
 
     def _find_parameters(self) -> None:
         self.parameters = {name: parameter for member in self.members for name, parameter in member.parameters.items()}
-        self.is_fused_adam = all(member.is_fused_adam for member in self.members)
+        self.skips_on_device = all(member.skips_on_device for member in self.members)
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for member in self.members for group in member.optimizer.param_groups]

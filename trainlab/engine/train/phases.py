@@ -110,7 +110,7 @@ class ActivePhase:
         self.optimizers = Optimizers(phase, self._recipe_names, kept, observer)
         self.scaler = torch.amp.GradScaler(group.device.type, enabled=settings.precision == "fp16")
         self.scaler.scale(torch.zeros((), device=group.device))  # it starts on first use, and a rank may get no data
-        self.sync_free = self.optimizers.is_fused_adam and group.device.type != "cpu"
+        self.sync_free = self.optimizers.skips_on_device and group.device.type != "cpu"
         self._lockstep = why_lockstep(recipe, settings, group.size, group.device.type != "cpu") is not None
         is_torchs = all(type(optimizer).__module__.startswith("torch.optim") for optimizer in phase.optimizers)
         self._may_draw_noise = overrides(recipe, Recipe, "after_step") or not is_torchs  # in or after the update

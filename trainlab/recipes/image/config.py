@@ -119,7 +119,7 @@ class Config(Reading, Conventions):
     exp_scale: the contrastive scale is the exponential of its parameter, at most 100; otherwise the parameter itself
     prior_weight: of the term that keeps the start's variance near 1
     null_rate: share of rows that train guidance
-    optimizer: adamw8bit needs bitsandbytes
+    optimizer: muon uses Muon for the matrices, and AdamW for the other parameters; adamw8bit needs bitsandbytes
     betas: of AdamW
     weight_decay: on all but the norms' switches and the contrastive scale
     checkpointing: recompute activations to save memory
@@ -151,7 +151,7 @@ class Config(Reading, Conventions):
     exp_scale: bool = True
     prior_weight: NonNegative = 0.01
     null_rate: Share = 0.1
-    optimizer: Literal["adamw", "adamw8bit"] = "adamw"
+    optimizer: Literal["adamw", "adamw8bit", "muon"] = "adamw"
     betas: Annotated[tuple[float, ...], between(0, 1, allow_low=True)] = (0.9, 0.9)
     weight_decay: NonNegative = 0.03
     checkpointing: bool = True
@@ -202,9 +202,10 @@ PRESETS: dict[str, Values] = {
         | dict(autoencoder="fitted", latent_scale=None, encoder_tokens=4, encoder_width=64, encoder_layers=1)
         | dict(encoder_halvings=0, encoder_heads=4, encoder_hidden=128, dropout=0, tower_width=32, tower_layers=0)
         | dict(widths=(64, 32), depths=(3, 1), heads=4, betas=(0.9, 0.99), checkpointing=False)
-        | dict(latent_shift=None, synthetic_pairs=3000, contrastive_weight=0.3)
-        | dict(head_start=True, time_shift=-1, norm_rate=5, sample_steps=10, guidance=1.5),
-        dict(steps=1800, batch_size=32, lr=2e-3, warmup=100, schedule="cosine", clip=1.0, monitor="valid/frechet"),
+        | dict(latent_shift=None, synthetic_pairs=1300, contrastive_weight=0.3, optimizer="muon")
+        | dict(head_start=True, time_shift=-1, norm_rate=5, sample_steps=4, guidance=1.5),
+        dict(steps=720, batch_size=32, lr=8e-3, warmup=30, schedule="hold:0.4", clip=1.0)
+        | dict(monitor="valid/frechet", valid_every=240, sample_every=120),
     ),
     "paper": (
         AUTHORS | dict(latent_shift=None),

@@ -17,9 +17,10 @@ import PIL.Image
 import torch
 from torch import Tensor, nn
 
-from ...blocks.flow import Velocity, flow_path, guided, solve
+from ...blocks.flow import Velocity, flow_path, guided_in_one_pass, solve
 from ...blocks.layers import too_big_for_previews
 from ...blocks.metrics import frechet, gaussian
+from ...blocks.muon import Muon, hidden_matrices
 from ...blocks.resampling import resize
 from ...blocks.terms import per_example, weighted_sum
 from ...engine.base.config import listing
@@ -183,6 +184,9 @@ class FlowInOne(Recipe):
             {"params": members, "lr": rate, "weight_decay": decay} for (rate, decay), members in groups.items()
         ]
         options.sort(key=lambda group: -len(group["params"]))  # the history shows the first group's rate
+        if c.optimizer == "muon":
+            heads = [self.encoder.out] if isinstance(self.encoder, Encoder) else []  # too large to be worth its cost
+            return Muon(options, lr, hidden_matrices(self, without=heads), betas=c.betas)
         if c.optimizer == "adamw8bit":
             return need("bitsandbytes", "8bit").optim.AdamW8bit(options, lr, c.betas)
         return torch.optim.AdamW(options, lr, (c.betas[0], c.betas[1]), fused=True)
@@ -263,11 +267,15 @@ class FlowInOne(Recipe):
         """The ends of the flow, (B, C, H, W). `guidance` and `steps` are the config's unless they are given."""
         c = self.config if guidance is None else dataclasses.replace(self.config, guidance=guidance)
         start, source, uses = self._start(batch)
+        null = torch.zeros(len(start), dtype=torch.bool, device=start.device)
+        if c.guidance != 1:  # the batch goes through the network twice over, the second time as null rows
+            source, uses, null = torch.cat([source, source]), torch.cat([uses, uses]), torch.cat([null, ~null])
 
-        def field(null: bool) -> Velocity:
-            return lambda z, t: self.velocities(z, t, source, uses, torch.full_like(t, null))[0]
+        def field(z: Tensor, t: Tensor) -> Tensor:
+            return self.velocities(z, t, source, uses, null)[0]
 
-        return self.sampler(guided(field(False), field(True), c.guidance - 1), start, steps or c.sample_steps)
+        velocity = field if c.guidance == 1 else guided_in_one_pass(field, c.guidance - 1)
+        return self.sampler(velocity, start, steps or c.sample_steps)
 
     @torch.no_grad()
     def generate(self, batch: Batch, guidance: float | None = None, steps: int | None = None) -> Tensor:

@@ -73,10 +73,18 @@ class TransformerBlock(nn.Module):
         self.attention, self.cross, self.mlp = Attention(width, heads), Attention(width, heads), Mlp(width)
         self.gate = nn.Sequential(nn.Linear(2 * width, width // 4), nn.GELU(), nn.Linear(width // 4, 1), nn.Sigmoid())
 
+    def _read_source(self, x: Tensor, t: Tensor, source: Tensor, uses_source: Tensor) -> Tensor:
+        """Cross-attention. A CPU leaves out the rows that have no source; a GPU would have to wait to learn them."""
+        if not x.is_cpu or torch.compiler.is_compiling() or uses_source.all():
+            return self.cross(self.query_norm(x, t), self.source_norm(source, t))
+        rows = uses_source.nonzero()[:, 0]
+        found = self.cross(self.query_norm(x[rows], t[rows]), self.source_norm(source[rows], t[rows]))
+        return found.new_zeros(x.shape).index_copy(0, rows, found)
+
     def forward(self, x: Tensor, t: Tensor, source: Tensor, uses_source: Tensor) -> Tensor:
         normed = self.norm(x, t)
         x = x + self.attention(normed, normed)
-        found = self.cross(self.query_norm(x, t), self.source_norm(source, t))
+        found = self._read_source(x, t, source, uses_source)
         return self.mlp(x + uses_source[:, None, None] * self.gate(torch.cat([x, found], dim=2)) * found, t)
 
 
@@ -90,7 +98,7 @@ class ConvBlock(nn.Module):
         self.conv, self.mlp = nn.Conv2d(width, width, 7, padding=3, groups=width), Mlp(width)
 
     def forward(self, x: Tensor, t: Tensor) -> Tensor:
-        return self.mlp(x + self.conv(_as_grid(x).contiguous()).flatten(2).mT, t)
+        return self.mlp(x + self.conv(_as_grid(x)).flatten(2).mT, t)
 
 # %% ../../../nbs/recipes/image/01_velocity.ipynb #505ce8bd
 class Patches(nn.Module):

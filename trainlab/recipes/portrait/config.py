@@ -6,7 +6,7 @@
 __all__ = ['Stage', 'AUTHORS', 'PRESETS', 'presets', 'Conventions', 'Architecture', 'Config', 'preset_for']
 
 # %% ../../../nbs/recipes/portrait/06_config.ipynb #2b8c6ad5
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ...engine.base.config import Count, Counts, NonNegative, Positive, Whole, check_fields, whole_number
@@ -118,6 +118,7 @@ class Config(Architecture):
     support: pairs of a task
     inner_batch: pairs in each inner step; 0 for all
     max_skipped: the share of unusable frames at which training refuses to start
+    optimizer: of the generator; the inner steps of meta-learning always use Adam
     """
 
     stage: Stage | None = None
@@ -141,6 +142,7 @@ class Config(Architecture):
     support: Count = 24
     inner_batch: Whole = 2
     max_skipped: NonNegative = 0.05
+    optimizer: Literal["adam", "muon"] = field(default="adam", kw_only=True)
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -170,7 +172,7 @@ class Config(Architecture):
 
 # %% ../../../nbs/recipes/portrait/06_config.ipynb #e165fc47
 _PUBLISHED = dict(lr=2e-4, clip=0.3, batch_size=2, epochs=60, schedule="drop:45 epochs", workers=4)
-_QUICK = dict(warmup=20, schedule="cosine", clip=1.0, batch_size=8)
+_QUICK = dict(schedule="hold:0.4", clip=1.0, batch_size=8)
 PRESETS: dict[str, Values] = {
     "demo": (
         dict(image_size=64, motion_widths=(8, 16, 16, 16), code=16, warp_widths=(8, 16, 32, 32), warp_ups=2, hidden=8)
@@ -185,9 +187,18 @@ PRESETS: dict[str, Values] = {
 }
 _WITHOUT_CRITIC = dict(warp_weight=0, adversarial_weight=0)
 _BY_STAGE: dict[tuple[str, str], Values] = {
-    ("demo", "warp"): (dict(warp_rate=1, warp_weight=0), _QUICK | dict(steps=600, lr=3e-3)),
-    ("demo", "full"): (dict(warp_weight=0), _QUICK | dict(steps=300, lr=2e-3)),
-    ("demo", "meta"): (_WITHOUT_CRITIC, dict(steps=50, batch_size=2, micro_batch=1, lr=2e-4)),
+    ("demo", "warp"): (
+        dict(warp_rate=1, warp_weight=0, optimizer="muon"),
+        _QUICK | dict(steps=500, lr=1e-2, warmup=20, valid_every=100, sample_every=100),
+    ),
+    ("demo", "full"): (
+        dict(warp_weight=0, optimizer="muon"),
+        _QUICK | dict(steps=110, lr=5e-3, warmup=10, valid_every=55, sample_every=55),
+    ),
+    ("demo", "meta"): (
+        _WITHOUT_CRITIC,
+        dict(steps=12, batch_size=2, micro_batch=1, lr=2e-4, valid_every=6, sample_every=12),
+    ),
     ("demo", "adapt"): (_WITHOUT_CRITIC, dict(steps=20, batch_size=4, lr=1e-3, clip=1.0)),
     ("paper", "warp"): ({}, _PUBLISHED),
     ("paper", "full"): ({}, _PUBLISHED),

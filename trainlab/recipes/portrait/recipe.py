@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...blocks.layers import too_big_for_previews
+from ...blocks.muon import Muon, hidden_matrices
 from ...blocks.resampling import grid_sample
 from ...blocks.terms import weighted_sum
 from ...blocks.vision import vision_model
@@ -205,7 +206,9 @@ class Portrait(Recipe):
             return torch.optim.Adam(groups, lr, (0.5, 0.999), fused=True)
 
         rates = {"warp": self.config.warp_rate} if "warp" in dict(self.generator.named_children()) else {}
-        phases = {"generator": Phase(adam(rate_groups(self.generator, lr, rates)), generator_loss, clip)}
+        groups = rate_groups(self.generator, lr, rates)
+        own = Muon(groups, lr, hidden_matrices(self.generator)) if self.config.optimizer == "muon" else adam(groups)
+        phases = {"generator": Phase(own, generator_loss, clip)}
         return phases | ({"critic": Phase(adam(self.critics.parameters()), critic_loss, clip)} if self.fights else {})
 
     def optimizers(self, lr: float) -> dict[str, Phase]:
@@ -235,6 +238,7 @@ class Portrait(Recipe):
         """A copy after `steps` of a fresh Adam on `support`, and its last losses. `watch` sees it between steps."""
         c, rows = self.config, len(support["picture"])
         private, size = private_copy(self), min(rows, c.inner_batch or rows)
+        private.config.optimizer = "adam"
         for layer in private.spectral_layers():
             layer.make_plain()
 

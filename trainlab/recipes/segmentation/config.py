@@ -6,7 +6,7 @@
 __all__ = ['AUTHORS', 'ASSUMED_BY_WEIGHTS', 'PRESETS', 'presets', 'Conventions', 'Config']
 
 # %% ../../../nbs/recipes/segmentation/19_config.ipynb #435d77ae
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from ...engine.base.config import Count, Counts, NonNegative, Share, Whole, at_least, check_fields
@@ -59,21 +59,22 @@ class Config(Conventions):
     learn_sigma: also predict the variance
     rescale_learned_sigmas: weight the variance's term by timesteps / 1000
     rescale_timesteps: show the network times on a scale to 1000
-    timestep_sampler: how training times are drawn
+    timestep_sampler: how training times are drawn; snr favours the noise levels at which a mask takes shape
     kl_weight: weight of the divergence from posterior to prior; 0 leaves both networks out
     train_latents: train the prior and posterior; otherwise they stay random, as in the authors' code
     prior_input: the prior sees the network's raw output, or the mask that it implies
     latent_widths: channels of each stage of the prior and posterior
     latent_dim: dimensions of their Gaussians
     sampler: how masks are drawn
-    respacing: the steps that sampling visits: 10, 2,8 or ddim10; empty for all
-    eta: noise of ddim, from 0 to 1
+    respacing: the steps that sampling visits: 10, 2,8, ddim10, or snr4 for four of those levels; empty for all
+    eta: noise of ddim, from 0 to 1; dpm with noise is ddim
     ensemble: samples per image in previews and from the sample command
     valid_samples: samples per image for ged and hm_iou at each validation; 0 skips them
     class_label: with classes, the class of every example that has no label of its own
     label: which class of the masks to learn: a value or palette index, several as in 1,2, or a colour as in #ff0000
     window: of volumes: CENTRE,WIDTH, ct, lung, soft-tissue, brain, bone or percentile; by default ct or percentile
     task: in the QUBIQ layout, which of a case's tasks to learn
+    optimizer: muon uses Muon for the matrices, and AdamW for the other parameters
     """
 
     image_size: Count = 128
@@ -102,7 +103,7 @@ class Config(Conventions):
     learn_sigma: bool = True
     rescale_learned_sigmas: bool = False
     rescale_timesteps: bool = False
-    timestep_sampler: Literal["uniform", "loss-second-moment"] = "uniform"
+    timestep_sampler: Literal["uniform", "loss-second-moment", "snr"] = "uniform"
 
     kl_weight: NonNegative = 0.001
     train_latents: bool = True
@@ -110,7 +111,7 @@ class Config(Conventions):
     latent_widths: Counts = (32, 64, 128, 192)
     latent_dim: Count = 6
 
-    sampler: Literal["ddpm", "ddim"] = "ddpm"
+    sampler: Literal["ddpm", "ddim", "dpm"] = "ddpm"
     respacing: str = ""
     eta: float = 0.0
     ensemble: Count = 5
@@ -119,6 +120,7 @@ class Config(Conventions):
     label: str | tuple[int, ...] | None = None
     window: str | tuple[float, ...] | None = None
     task: Count | None = None
+    optimizer: Literal["adamw", "muon"] = field(default="adamw", kw_only=True)
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -188,11 +190,13 @@ PRESETS: dict[str, Values] = {
             target="mask",
             learn_sigma=False,
             latent_widths=(4, 8),
-            sampler="ddim",
-            respacing="10",
+            timestep_sampler="snr",
+            optimizer="muon",
+            sampler="dpm",
+            respacing="snr4",
             ensemble=8,
         ),
-        dict(steps=1600, batch_size=16, lr=3e-3, warmup=50, schedule="cosine", clip=1.0, valid_every=400),
+        dict(steps=660, batch_size=16, lr=6e-3, warmup=30, schedule="hold:0.4", clip=1.0, valid_every=220),
     ),
     "paper": (
         AUTHORS,
@@ -201,4 +205,4 @@ PRESETS: dict[str, Values] = {
     ),
 }
 # The demo needs fewer steps on its own data, which is easier.
-presets = Presets("segmentation", Config, PRESETS, {("demo", "synthetic"): ({}, dict(steps=600))})
+presets = Presets("segmentation", Config, PRESETS, {("demo", "synthetic"): ({}, dict(steps=300))})

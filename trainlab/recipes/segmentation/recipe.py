@@ -14,15 +14,24 @@ import torch
 from torch import Tensor, nn
 
 from ...blocks.layers import too_big_for_previews
+from ...blocks.muon import Muon, hidden_matrices
 from ...blocks.terms import per_example, weighted_sum
+from ...blocks.times import stratified_in_batch
 from ...engine.contract.previews import Image, Preview
-from ...engine.contract.recipe import Loss, Recipe, note_as_stock
+from ...engine.contract.recipe import Loss, Recipe, note_as_stock, overrides
+from ...engine.data.loading import to_device
 from .config import Config
 from .diffusion import Diffusion
 from .latents import GaussianEncoder
 from .metrics import score
-from .objective import Prediction, TimeSampler, gaussian_kl, variational_bound
-from .sampling import Ensemble, Predictor, ddim, ddpm
+from trainlab.recipes.segmentation.objective import (
+    Prediction,
+    TimeSampler,
+    decisive_times,
+    gaussian_kl,
+    variational_bound,
+)
+from .sampling import Ensemble, Predictor, ddim, ddpm, dpm
 from .unet import UNet
 
 # %% ../../../nbs/recipes/segmentation/20_recipe.ipynb #be7c4157
@@ -88,7 +97,7 @@ class Segmentation(Recipe):
             if not c.train_latents:
                 self.prior.requires_grad_(False)
                 self.posterior.requires_grad_(False)
-        self.times = TimeSampler(len(self.diffusion), loss_aware=c.timestep_sampler != "uniform")
+        self.times = TimeSampler(len(self.diffusion), loss_aware=c.timestep_sampler == "loss-second-moment")
         self.register_buffer("image_mean", torch.zeros(()))
         self.register_buffer("image_std", torch.ones(()))
         note_as_stock(self)
@@ -182,9 +191,21 @@ class Segmentation(Recipe):
         terms = _checked(self.loss_terms(batch, prediction), len(t))
         return terms | {"total": weighted_sum(terms, self.term_weights(), optional=("vb", "kl"))}
 
+    def _draw_times(self, count: int, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Steps and their weights. A `times` that the user has replaced always decides."""
+        is_stock = (
+            type(self.times) is TimeSampler
+            and not self.times.loss_aware
+            and not overrides(self.times, TimeSampler, "draw")
+        )
+        if self.training and self.config.timestep_sampler == "snr" and is_stock:
+            t = decisive_times(self.diffusion, stratified_in_batch(count))
+            return to_device(t, device), torch.ones(count, device=device)
+        return self.times.draw(count, device)
+
     def loss(self, batch: Mapping[str, Any]) -> Loss:
         y = batch["mask"]
-        t, weight = self.times.draw(len(y), y.device)
+        t, weight = self._draw_times(len(y), y.device)
         terms = self.terms(batch, t, torch.randn_like(y))
         total = terms.pop("total").expand(len(y))
         logs = _logs(terms, 4 * t // len(self.diffusion), weight)
@@ -195,7 +216,10 @@ class Segmentation(Recipe):
             self.times.record(*map(torch.cat, zip(*notes, strict=True)))
 
     def optimizers(self, lr: float) -> torch.optim.Optimizer:
-        return torch.optim.AdamW([p for p in self.parameters() if p.requires_grad], lr, weight_decay=0, fused=True)
+        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        if self.config.optimizer == "muon":
+            return Muon(trained, lr, hidden_matrices(self))
+        return torch.optim.AdamW(trained, lr, weight_decay=0, fused=True)
 
     def collate(self, items: list[dict[str, Any]]) -> dict[str, Any]:
         """Cases may have different numbers of readers, so those stay a list."""
@@ -212,6 +236,8 @@ class Segmentation(Recipe):
         """
         if self.config.sampler == "ddpm":
             return ddpm(predictor, diffusion, noise, generator)
+        if self.config.sampler == "dpm" and not self.config.eta:
+            return dpm(predictor, diffusion, noise)
         return ddim(predictor, diffusion, noise, generator, eta=self.config.eta)
 
     @torch.no_grad()
@@ -232,7 +258,15 @@ class Segmentation(Recipe):
             return self.predict(images, y_t, t, labels)[1:]
 
         noise = images.new_empty(len(images), 1, *image.shape[2:]).normal_(generator=generator)
-        y = self.sampler(predictor, self.diffusion.respaced(respacing or c.respacing), noise, generator)
+        visited = self.diffusion.respaced(respacing := respacing or c.respacing)
+        if "snr" in respacing.lower() and c.target == "mask":
+            # These chains start where a trace of the mask already shows. One pass per image gives its mean.
+            first, last = (
+                noise.new_full((len(image),), len(one) - 1, dtype=torch.long) for one in (visited, self.diffusion)
+            )
+            mean = self.predict(image, noise[::n], last, label)[1].clamp(-1, 1)
+            noise = visited.corrupt(mean.repeat_interleave(n, dim=0), first.repeat_interleave(n), noise)
+        y = self.sampler(predictor, visited, noise, generator)
         return Ensemble(y.reshape(len(image), n, *image.shape[2:]))
 
     @torch.no_grad()

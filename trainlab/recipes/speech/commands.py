@@ -87,7 +87,7 @@ def check(data: Location | None = None, preset: str | Preset = "demo", **changes
     """Read all the clips, and report what was found and what cannot be used.
 
     data: a list of clips, a corpus's folder or speakers' folders; by default, synthetic vowels
-    preset: demo or paper
+    preset: demo, small or paper
     """
     return prepared_report(_open(data, preset, changes)[0])
 
@@ -117,7 +117,7 @@ def experiment(
     """The recipe, its data and its settings. `changes` are fields of `Config`.
 
     data: a list of clips, a corpus's folder or speakers' folders; by default, synthetic vowels
-    preset: demo or paper
+    preset: demo, small or paper
     recipe: a subclass of Speech to build in its place
     """
     clips, config, settings = _open(data, preset, changes, init_from)

@@ -14,6 +14,7 @@ from ...blocks.pretrained import model_source
 from trainlab.engine.base.config import (
     Count,
     NonNegative,
+    Positive,
     Share,
     Whole,
     at_least,
@@ -127,6 +128,8 @@ class Config(Conventions, Reading):
     temperature: scale of the starting noise
     guidance: 1 for none
     vocoder: griffin-lim, or a BigVGAN or Vocos by name or folder
+    optimizer: muon uses Muon for the matrices, and AdamW for the other parameters
+    time_power: training times are stratified draws to this power; above 1 favours noisy ones, where the voice is learnt
     """
 
     max_skipped: Share = 0.05
@@ -146,6 +149,8 @@ class Config(Conventions, Reading):
     temperature: NonNegative = 1.0
     guidance: NonNegative = 1.0
     vocoder: str = GRIFFIN_LIM
+    optimizer: Literal["adamw", "muon"] = field(default="adamw", kw_only=True)
+    time_power: Positive | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -173,12 +178,18 @@ class Config(Conventions, Reading):
 ASSUMED_BY_WEIGHTS = ("rate", "fft", "hop", "mel_style", "time_scale")
 
 # %% ../../../nbs/recipes/speech/15_config.ipynb #418301f8
+_DEMO: dict[str, Any] = (
+    dict(rate=8000, fft=256, hop=80, bins=40, loudness=0.05, trim=False, min_seconds=0, max_seconds=30)
+    | dict(clusters=32, vocabulary=None, crop_seconds=1, valid_seconds=2, reference_frames=100)
+    | dict(width=96, heads=4, depths=(1, 1, 1, 3, 1), dropout=0, time_scale=1000)
+    | dict(optimizer="muon", time_power=2, sample_steps=4, spacing="cosine")
+)
+_QUICK: dict[str, Any] = dict(batch_size=16, lr=6e-3, warmup=30, schedule="hold:0.4", clip=1.0)
 PRESETS: dict[str, Values] = {
-    "demo": (
-        dict(rate=8000, fft=256, hop=80, bins=40, loudness=0.05, trim=False, min_seconds=0, max_seconds=30)
-        | dict(clusters=32, vocabulary=None, crop_seconds=1, valid_seconds=2, reference_frames=100)
-        | dict(width=96, heads=4, depths=(1, 1, 1, 3, 1), dropout=0, time_scale=1000, sample_steps=10),
-        dict(steps=1800, batch_size=16, lr=2e-3, warmup=100, schedule="cosine", clip=1.0),
+    "demo": (_DEMO, _QUICK | dict(steps=450, valid_every=150, sample_every=150)),
+    "small": (
+        _DEMO | dict(bins=64, clusters=64, width=128, dropout=0.1, sample_steps=8),
+        _QUICK | dict(steps=2500, lr=4e-3),
     ),
     "paper": (
         AUTHORS | dict(fill_references=False),
@@ -187,4 +198,4 @@ PRESETS: dict[str, Values] = {
     ),
 }
 # The demo needs fewer steps on its own data, which is easier.
-presets = Presets("speech", Config, PRESETS, {("demo", "synthetic"): ({}, dict(steps=600))})
+presets = Presets("speech", Config, PRESETS, {("demo", "synthetic"): ({}, dict(steps=240))})

@@ -20,7 +20,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ...blocks.flow import Velocity, flow_path, guided, solve
 from ...blocks.layers import too_big_for_previews
+from ...blocks.muon import Muon, hidden_matrices
 from ...blocks.terms import per_example, weighted_sum
+from ...blocks.times import stratified_in_batch
 from ...engine.base.seeds import borrowed_generators
 from ...engine.contract.previews import Audio, Mel, Preview
 from ...engine.contract.recipe import Loss, Recipe, note_as_stock
@@ -142,6 +144,8 @@ class Speech(Recipe):
 
     def draw_times(self, count: int) -> Tensor:
         """`count` times to train at, from 0 for noise to 1 for data."""
+        if self.training and self.config.time_power:
+            return to_device(stratified_in_batch(count).float() ** self.config.time_power, self.mean.device)
         return torch.rand(count, device=self.mean.device)
 
     def loss_terms(self, batch: Mapping[str, Tensor], prediction: Prediction) -> dict[str, Tensor]:
@@ -155,6 +159,11 @@ class Speech(Recipe):
     def sampler(self, velocity: Velocity, noise: Tensor, steps: int) -> Tensor:
         """Normalised mels from `noise` (B, T, bins). `velocity(x, t)` takes one time per row, and includes guidance."""
         return solve(velocity, noise, steps, self.config.solver, self.config.spacing)
+
+    def optimizers(self, lr: float) -> Any:
+        if self.config.optimizer == "muon":
+            return Muon(self.parameters(), lr, hidden_matrices(self))
+        return super().optimizers(lr)
 
     def save_assets(self, folder: Path) -> None:
         if self.codebook:
@@ -209,7 +218,7 @@ class Speech(Recipe):
 
     def _times_and_coins(self, count: int) -> tuple[Tensor, Tensor]:
         device = self.mean.device
-        if getattr(self.draw_times, "__func__", None) is _STOCK_TIMES:
+        if getattr(self.draw_times, "__func__", None) is _STOCK_TIMES and not self.config.time_power:
             t, coin = torch.rand(2, count, device=device)  # on a GPU, two draws would change a saved run's noise
             return t, coin
         return self.draw_times(count).to(device), torch.rand(count, device=device)

@@ -77,7 +77,7 @@ def check(data: Location | None = None, preset: str | Preset = "demo", **changes
     """Read all the text, and report what was found and what cannot be used.
 
     data: a text file, a table, a folder, a Hugging Face data set, or brackets; by default, Python's reference
-    preset: demo, paper, wikitext, brackets or short-brackets
+    preset: demo, small, paper, wikitext, brackets or short-brackets
     """
     return prepared_report(_open(data, preset, changes)[0])
 
@@ -120,7 +120,7 @@ def experiment(
     """The recipe, its data and its settings. `recipe` is a subclass, and `changes` are fields of `Config`.
 
     data: a text file, a table, a folder, a Hugging Face data set, or brackets; by default, Python's reference
-    preset: demo, paper, wikitext, brackets or short-brackets
+    preset: demo, small, paper, wikitext, brackets or short-brackets
     """
     changes = inherited(init_from, "text", changes)
     tokenizer = _tokenizer_of(init_from, changes)

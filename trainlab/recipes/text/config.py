@@ -7,13 +7,13 @@ __all__ = ['FROM_THE_TEXT', 'AUTHORS', 'ASSUMED_BY_WEIGHTS', 'PRESETS', 'presets
            'preset_for']
 
 # %% ../../../nbs/recipes/text/10_config.ipynb #3c28e1a9
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from ...blocks.pretrained import model_source
 from ...engine.base.config import Count, NonNegative, Share, Whole, between, check_fields, whole_number
 from ...engine.base.presets import Preset, Presets, Values
-from .sampling import Method, Ranking
+from .sampling import Method, Ranking, Spacing
 from .schedules import Name, Schedule, schedule
 
 # %% ../../../nbs/recipes/text/10_config.ipynb #dbc7b141
@@ -63,6 +63,7 @@ class Conventions:
     insert_ends: the first and the last exponent of a geometric insert_schedule
     unmask_ends: those of a geometric unmask_schedule
     unmask_power: exponent of a polynomial unmask_schedule, if it differs from power
+    reads_length: the diffusion modes' network is told how long each row is now, along with the time
     """
 
     special_logits: bool = False
@@ -73,6 +74,7 @@ class Conventions:
     insert_ends: Annotated[tuple[float, ...], between(0)] = (10.0, 0.01)
     unmask_ends: Annotated[tuple[float, ...], between(0)] = (10.0, 0.01)
     unmask_power: Annotated[float, between(1, allow_low=True)] | None = None
+    reads_length: bool = False
 
 
 AUTHORS: dict[str, Any] = dict(
@@ -91,7 +93,7 @@ class Config(Reading, Conventions):
     local_heads: how many of them start out looking at a neighbouring token
     condition: width of the time's embedding
     dropout: on each residual branch
-    weight_decay: of AdamW, on all parameters
+    weight_decay: on all parameters
     gap_head: predict a gap's expected size, or classify its count
     fade_gaps: scale the scalar gap head by the share of tokens still absent, which keeps the bound finite
     insert_schedule: when masks are inserted
@@ -106,6 +108,10 @@ class Config(Reading, Conventions):
     ranking: what the confidence sampler reveals first
     window: the confidence sampler looks only at the leftmost masks
     pad_penalty: taken off MDM's logit for padding, against short samples
+    spacing: of the sampler's steps: even, or smaller at both ends of time
+    optimizer: muon uses Muon for the matrices, and AdamW for the other parameters
+    weighting: train the diffusion modes on the likelihood bound, or count late times less, which is less noisy
+    head_start: for short runs: start with embeddings of unit size, and with every block taking part
     """
 
     mode: Literal["flex", "mdm", "ar"] = "flex"
@@ -130,6 +136,10 @@ class Config(Reading, Conventions):
     ranking: Ranking = "margin"
     window: bool = False
     pad_penalty: NonNegative = 0.0
+    spacing: Spacing = field(default="even", kw_only=True)
+    optimizer: Literal["adamw", "muon"] = field(default="adamw", kw_only=True)
+    weighting: Literal["bound", "even"] = field(default="bound", kw_only=True)
+    head_start: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -168,16 +178,30 @@ _MEDIUM = _CONVENTIONS | dict(width=256, blocks=4, heads=4, condition=64, dropou
 _SMALL = dict(
     tokenizer="characters", heads=4, local_heads=3, condition=32, dropout=0, weight_decay=0.01, fade_gaps=True
 )
-_QUICK = dict(lr=3e-3, warmup=100, schedule="cosine", clip=0.25)
+_LINES = _SMALL | dict(
+    max_length=64,
+    infill=0.15,
+    valid_rows=512,
+    spacing="ends",
+    reads_length=True,
+    optimizer="muon",
+    weighting="even",
+    head_start=True,
+)
+_QUICK = dict(lr=1e-2, warmup=30, schedule="linear", clip=1.0)
 
 PRESETS: dict[str, Values] = {
     "demo": (
-        _SMALL | dict(max_length=64, width=64, blocks=2, infill=0.15, sample_steps=128, valid_rows=512),
-        _QUICK | dict(steps=2400, batch_size=32),
+        _LINES | dict(width=64, blocks=2, sample_steps=48),
+        _QUICK | dict(steps=540, batch_size=32, valid_every=180, sample_every=180),
+    ),
+    "small": (
+        _LINES | dict(width=128, blocks=3, sample_steps=128, temperature=0.6, weight_decay=0.03),
+        _QUICK | dict(steps=3600, batch_size=48, lr=5e-3),
     ),
     "short-brackets": (
         _SMALL | dict(max_length=16, width=64, blocks=2, sample_steps=256),
-        _QUICK | dict(steps=2000, batch_size=64),
+        dict(steps=2000, batch_size=64, lr=3e-3, warmup=100, schedule="cosine", clip=0.25),
     ),
     "paper": (_CONVENTIONS | dict(held_out=0.02), _PUBLISHED | dict(steps=1_000_000, batch_size=1024, workers=2)),
     "wikitext": (_MEDIUM | dict(max_length=512, wikitext=True), _PUBLISHED | dict(steps=10_000, batch_size=512)),
@@ -189,8 +213,10 @@ PRESETS: dict[str, Values] = {
     ),
 }
 _BY_MODE: dict[tuple[str, str], Values] = {
-    ("demo", "mdm"): ({}, dict(steps=1200)),  # the same time: its rows are always full
-    ("demo", "ar"): ({}, dict(steps=1800)),
+    ("demo", "mdm"): ({}, dict(steps=400)),  # the same time: its rows are always full
+    ("demo", "ar"): ({}, dict(steps=550)),
+    ("small", "mdm"): ({}, dict(steps=2000)),
+    ("small", "ar"): (dict(dropout=0.1), dict(steps=2500)),
     ("paper", "mdm"): (dict(time_input="time"), dict(steps=500_000, schedule="cosine:10")),
     ("wikitext", "mdm"): ({}, dict(schedule="cosine:10")),
     ("brackets", "mdm"): (dict(dropout=0.1), dict(schedule="cosine:10")),

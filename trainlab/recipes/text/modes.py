@@ -154,7 +154,9 @@ class Diffusion(Mode):
         return per_row(prediction.cross_entropy, prediction.where) * hazard
 
     def scaled(self, term: Tensor, draw: Draw) -> Tensor:
-        return term * self.on_device(draw.dt) / self.config.max_length
+        is_even = self.model.training and self.config.weighting == "even"
+        weight = draw.dt * 1.5 * (1 - draw.t).sqrt() if is_even else draw.dt  # the factor averages 1 over time
+        return term * self.on_device(weight) / self.config.max_length
 
     def loss_weight(self, draw: Draw) -> int:
         return len(draw.x)
@@ -202,8 +204,11 @@ class MDM(Diffusion):
         return row + [self.specials.mask if span is None else self.specials.pad] * (self.config.max_length - len(row))
 
     def predictor(self, choices: Choices) -> Predictor:
-        def predict(tokens: Tensor, lengths: Tensor, time: float) -> tuple[Tensor, None]:
-            logits = self.model.read(tokens, lengths, torch.full(lengths.shape, time, dtype=torch.float64))[0]
+        def predict(
+            tokens: Tensor, lengths: Tensor, time: float, *, wanted: Tensor | None = None
+        ) -> tuple[Tensor, None]:
+            t = torch.full(lengths.shape, time, dtype=torch.float64)
+            logits = self.model.read_at(tokens, lengths, t, wanted)[0]
             return logits[:, : self.writable if choices.span is None else self.specials.pad], None
 
         return predict
@@ -258,9 +263,11 @@ class FlexMDM(Diffusion):
         return [*before, self.specials.open, self.specials.close, *after] if before or after else []
 
     def predictor(self, choices: Choices) -> Predictor:
-        def predict(tokens: Tensor, lengths: Tensor, time: float) -> tuple[Tensor, Tensor]:
+        def predict(
+            tokens: Tensor, lengths: Tensor, time: float, *, wanted: Tensor | None = None
+        ) -> tuple[Tensor, Tensor]:
             t, present = torch.full(lengths.shape, time, dtype=torch.float64), positions(tokens) <= lengths[:, None]
-            logits, hidden = self.model.read(tokens, lengths, t)
+            logits, hidden = self.model.read_at(tokens, lengths, t, wanted)
             gaps = self.model.gaps(hidden, present, t)[0].cpu()
             return logits[:, : self.writable], gaps.new_zeros(tokens.shape).masked_scatter(present, gaps)
 

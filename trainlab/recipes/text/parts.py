@@ -15,7 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ...blocks.muon import Muon, hidden_matrices
 from ...blocks.terms import weighted_sum
+from ...blocks.times import stratified
 from ...engine.base.files import read_json, write_json
 from ...engine.contract.recipe import Loss, Recipe, note_as_stock, overrides, progress
 from .batches import Batch, on_cpu
@@ -24,7 +26,7 @@ from .interpolant import Specials, positions
 from .modes import MDM, MODES, Autoregressive, Diffusion, Draw, FlexMDM, Mode, Prediction
 from .networks import Outputs, require_causal, run_network
 from .objective import scoring_times, training_times
-from .schedules import Schedule, stratified
+from .schedules import Schedule
 from .tokenizers import Tokenizer, load_tokenizer
 from .transformer import Cache, GapHead, Transformer
 
@@ -59,7 +61,19 @@ class TextParts(Recipe):
         must not look ahead. Only FlexMDM needs the features.
         """
         c, condition = self.config, 0 if self.mode.causal else self.config.condition
-        return Transformer(self.vocabulary, c.width, c.blocks, c.heads, condition, c.dropout, c.local_heads)
+        network = Transformer(
+            self.vocabulary,
+            c.width,
+            c.blocks,
+            c.heads,
+            condition,
+            c.dropout,
+            c.local_heads,
+            reads_length=c.reads_length,
+        )
+        if c.head_start:
+            network.open_gates()
+        return network
 
     def build_gap_head(self) -> nn.Module:
         """FlexMDM's module from G gaps' features (G, width), the rows' times (B, condition) and each gap's row (G,).
@@ -81,7 +95,7 @@ class TextParts(Recipe):
         """Times for `count` rows, and each one's weight in the integral over time: both (B,), float64, on the CPU."""
         place = progress()
         u = stratified(count, place.offset, place.batch_size) if place else stratified(count)
-        return (training_times if self.training else scoring_times)(u)
+        return (training_times if self.training and self.config.weighting == "bound" else scoring_times)(u)
 
     @property
     def mode(self) -> Mode:
@@ -104,9 +118,20 @@ class TextParts(Recipe):
 
     def read(self, tokens: Tensor, lengths: Tensor, t: Tensor) -> tuple[Tensor, Outputs]:
         """The diffusion modes' logits at the masks, and the features of all positions."""
-        tau = cast(Diffusion, self.mode).schedules()[0].cdf(t) if self.config.time_input == "schedule" else t
-        hidden = self.run_network(tokens, positions(tokens) <= lengths[:, None], tau)
+        hidden = self._features(tokens, lengths, t)
         return hidden.logits(tokens == self.specials.mask, self.classes), hidden
+
+    def read_at(self, tokens: Tensor, lengths: Tensor, t: Tensor, wanted: Tensor | None) -> tuple[Tensor, Outputs]:
+        """As `read`, with logits only at the masks that are true in `wanted` (B, S), if that is given."""
+        if wanted is not None and not overrides(self, TextParts, "read"):
+            hidden = self._features(tokens, lengths, t)
+            return hidden.logits(wanted, self.classes), hidden
+        logits, hidden = self.read(tokens, lengths, t)
+        return logits if wanted is None else logits[wanted[tokens == self.specials.mask]], hidden
+
+    def _features(self, tokens: Tensor, lengths: Tensor, t: Tensor) -> Outputs:
+        tau = cast(Diffusion, self.mode).schedules()[0].cdf(t) if self.config.time_input == "schedule" else t
+        return self.run_network(tokens, positions(tokens) <= lengths[:, None], tau)
 
     def gaps(self, hidden: Outputs, where: Tensor, t: Tensor) -> tuple[Tensor, Tensor | None]:
         """The expected gaps at the true places of `where`, and the count head's logits."""
@@ -177,6 +202,8 @@ class TextObjective(TextTerms):
         return Batch(tokens=torch.from_numpy(tokens), lengths=torch.tensor(lengths))
 
     def optimizers(self, lr: float) -> torch.optim.Optimizer:
+        if self.config.optimizer == "muon":
+            return Muon(self.parameters(), lr, hidden_matrices(self), weight_decay=self.config.weight_decay)
         return torch.optim.AdamW(self.parameters(), lr, weight_decay=self.config.weight_decay, fused=True)
 
     def loss_terms(self, batch: Mapping[str, Tensor], prediction: Prediction | GivenTerms) -> dict[str, Tensor]:

@@ -64,7 +64,7 @@ class TextWriter(TextObjective):
         c, start = self.config, torch.tensor(self.start_row(prompt, suffix, span), dtype=torch.int64).repeat(count, 1)
         self.check_schedule(unmask_schedule)
         choices = Choices(c.sampler, steps or c.sample_steps, c.temperature, c.ranking, c.window, c.pad_penalty)
-        rows = self.sampler(start, replace(choices, span=span, unmask_schedule=unmask_schedule))
+        rows = self.sampler(start, replace(choices, span=span, unmask_schedule=unmask_schedule, spacing=c.spacing))
         samples = [row if isinstance(row, Sample) else without_history(row, c.max_length) for row in rows]
         if len(samples) != count or any(not 0 <= n < self.specials.pad for one in samples for n in one.tokens):
             raise ValueError(

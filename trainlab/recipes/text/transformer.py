@@ -156,9 +156,19 @@ class Transformer(nn.Module):
     """With `condition` 0 it is causal and has no time."""
 
     def __init__(
-        self, vocabulary: int, width: int, blocks: int, heads: int, condition: int, dropout: float, local_heads: int = 0
+        self,
+        vocabulary: int,
+        width: int,
+        blocks: int,
+        heads: int,
+        condition: int,
+        dropout: float,
+        local_heads: int = 0,
+        *,
+        reads_length: bool = False,
     ) -> None:
         super().__init__()
+        self.reads_length = reads_length
         self.heads, self.local_heads = heads, local_heads
         self.head_width, self.embedding = width // heads, nn.Embedding(vocabulary, width)
         nn.init.uniform_(self.embedding.weight, -(width**-0.5), width**-0.5)
@@ -170,13 +180,27 @@ class Transformer(nn.Module):
             self.norm = TimedNorm(width, condition)
             zeroed(self.projection)
 
+    @torch.no_grad()
+    def open_gates(self) -> None:
+        """A head start. Blocks begin switched off, and a short run would spend much of its time switching them on."""
+        self.embedding.weight.normal_()
+        for block in self.blocks:
+            if isinstance(block.time, nn.Linear):
+                block.time.bias.view(2, 3, -1)[:, 2] = 1  # each branch has a shift, a scale and a gate
+
+    def _time_features(self, tau: Tensor, layout: Layout) -> Tensor:
+        """How many tokens are missing depends on how many there are, which attention is slow to learn to count."""
+        if not self.reads_length:
+            return time_features(tau, 256)
+        return torch.cat([time_features(4 * tau, 128), time_features(layout.present.sum(dim=1) / 10, 128)], dim=1)
+
     def forward(self, tokens: Tensor, present: Tensor, tau: Tensor | None, cache: Cache | None = None) -> Hidden:
         device, start = self.embedding.weight.device, cache.filled if cache else 0
         layout = Layout(present, self.head_width, start, device)
         layout.mask = attention_mask(layout, start, self.heads, self.local_heads, causal=self.time is None)
         time = None
         if self.time is not None and tau is not None:
-            time = self.time(time_features(to_device(tau.float(), device), 256))
+            time = self.time(self._time_features(to_device(tau.float(), device), layout))
         x = self.embedding(layout.packed(to_device(tokens, device)))
         for block in self.blocks:
             x = block(x, time, layout, cache)
