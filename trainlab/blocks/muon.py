@@ -9,6 +9,7 @@ __all__ = ['orthogonalise', 'hidden_matrices', 'Muon']
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from itertools import compress
 from typing import Any
 
 import torch
@@ -88,8 +89,10 @@ class Muon(Optimizer):
             raise ValueError("hidden holds a parameter that is not a matrix. Pass hidden=hidden_matrices(model).")
         for group in given:
             for orthogonal in (True, False):
-                if members := [parameter for parameter in group["params"] if (parameter in chosen) == orthogonal]:
-                    self.add_param_group(group | {"params": members, "orthogonal": orthogonal})
+                belongs = [(parameter in chosen) == orthogonal for parameter in group["params"]]
+                part = {key: list(compress(group[key], belongs)) for key in ("params", "param_names") if key in group}
+                if any(belongs):
+                    self.add_param_group(group | part | {"orthogonal": orthogonal})
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
