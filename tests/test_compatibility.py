@@ -3,82 +3,187 @@
 After adding a public name, argument or flag, record it with `python tests/test_compatibility.py`.
 """
 
+import ast
 import inspect
 import json
 import re
 import shutil
+import sys
 from contextlib import redirect_stdout, suppress
 from importlib import import_module
 from io import StringIO
 from pathlib import Path
+from pkgutil import resolve_name
 
 import pytest
 import torch
 
 import trainlab as tl
-from trainlab.cli.main import main
-from trainlab.cli.options import options_of
+from trainlab.builtin import BUILTINS
+from trainlab.cli.main import USAGE, main
+from trainlab.cli.starters import starters
 
-RECORD = Path(__file__).with_name("public.json")
-BLOCKS_PAGE = Path(__file__).parents[1] / "docs" / "blocks.md"  # its tables say which blocks are supported
-RECIPES = ("segmentation", "text", "speech", "image", "portrait")
+TESTS = Path(__file__).parent
+ROOT, RECORD = TESTS.parent, TESTS / "public.json"
+# What the manual offers outside its tables of blocks and parts.
+ALSO_OFFERED = """
+blocks.metrics.RunningGaussian.add blocks.metrics.RunningGaussian.result
+recipes.segmentation.diffusion.Diffusion.from_betas recipes.segmentation.importing.with_encoders
+recipes.text.recipe.TextModel.sample recipes.text.schedules.Schedule
+recipes.text.modes.FlexMDM recipes.text.modes.MDM recipes.text.modes.Autoregressive
+recipes.image.recipe.FlowInOne.generate_latents recipes.image.drawing.draw_prompt
+recipes.portrait.generator.Outputs recipes.portrait.scoring.personalise
+""".split()  # noqa: SIM905
+# The classes of what a user's code is given. Their fields are promised, but not their names or modules.
+HANDED_OVER = {
+    "tl.progress()": "engine.contract.recipe.Progress",
+    "tl.Run.replay()": "engine.session.replay.Replay",
+    "tl.Run.previews()": "engine.contract.previews.SavedPreview",
+    "segmentation's prediction": "recipes.segmentation.objective.Prediction",
+    "text's prediction": "recipes.text.modes.Prediction",
+    "speech's prediction": "recipes.speech.recipe.Prediction",
+    "image's prediction": "recipes.image.recipe.Prediction",
+}
 
 
-def arguments_of(function):
-    """Those that may be given by position come first, in order; the rest start with *."""
+def arguments_of(thing):
+    """Those that may be given by position come first, in order; the rest start with *. A constant has none."""
+    if not callable(thing) or thing is tl.RunFailed:
+        return []
     return [
         {p.KEYWORD_ONLY: "*", p.VAR_POSITIONAL: "*…", p.VAR_KEYWORD: "**"}.get(p.kind, "")
         + (p.name if p.default is p.empty else f"{p.name}={re.sub(r'<.*>', '…', repr(p.default))}")
-        for p in inspect.signature(function).parameters.values()
+        for p in inspect.signature(thing).parameters.values()
+        if p.name[0] != "_"
     ]
+
+
+def names_under_tl():
+    found = {}
+    for name in (name for name in dir(tl) if name[0] != "_"):
+        found[f"tl.{name}"] = arguments_of(thing := getattr(tl, name))
+        ours = [base for base in getattr(thing, "__mro__", ()) if base.__module__.startswith("trainlab.")]
+        for member in (member for base in ours for member in vars(base) if member[0] != "_"):
+            value = inspect.getattr_static(thing, member)
+            if isinstance(value, property) or inspect.isroutine(value) or thing is tl.Recipe:
+                found[f"tl.{name}.{member}"] = arguments_of(getattr(thing, member))
+    return found
+
+
+def fields_handed_over():
+    found = {}
+    for title, name in HANDED_OVER.items():
+        cls = resolve_name(f"trainlab.{name}")
+        properties = [member for member, value in vars(cls).items() if isinstance(value, property)]
+        found |= {f"{title}.{one}": [] for one in (*inspect.signature(cls).parameters, *properties) if one[0] != "_"}
+    return found
+
+
+def sections_of(page):
+    return re.split(r"^## ", (ROOT / "docs" / page).read_text(), flags=re.MULTILINE)[1:]
+
+
+def names_in_table(section):
+    return re.findall(r"^\| `(\w+)\(", section, flags=re.MULTILINE)
+
+
+def blocks():
+    return [
+        f"{section.split('`')[1]}.{name}" for section in sections_of("blocks.md") for name in names_in_table(section)
+    ]
+
+
+def parts_of(recipe):
+    """A recipe's config, importer and class, and the methods that its page offers for replacing."""
+    package = f"trainlab.recipes.{recipe}"
+    cls = f"{package}.recipe.{BUILTINS[recipe].class_name}"
+    (section,) = (section for section in sections_of(f"{recipe}.md") if section.startswith("Changing the method"))
+    methods = [f"{cls}.{name}" for name in (*names_in_table(section), "collate")]
+    return [f"{package}.config.Config", f"{package}.importing.import_checkpoint", cls, *methods]
+
+
+def imported_by_starters():
+    """What the notebooks and the project that `trainlab new` writes import from trainlab's modules."""
+    sources = [file.read_text() for file in sorted(ROOT.glob("template/*/*.py"))]
+    for notebook in (*starters().values(), *sorted(ROOT.glob("template/nbs/*.ipynb"))):
+        cells = json.loads(notebook.read_text())["cells"]
+        sources += ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
+    imports = (node for source in sources for node in ast.walk(ast.parse(source)) if isinstance(node, ast.ImportFrom))
+    names = (f"{node.module}.{alias.name}" for node in imports for alias in node.names)
+    return [name for name in names if name.startswith("trainlab.") and ".commands." not in name]
 
 
 def flags_in_help(*words):
     with redirect_stdout(text := StringIO()), suppress(SystemExit):
-        main([*words, "--help"])
+        main([*map(str, words), "--help"])
+    assert text.getvalue().startswith("usage: "), words
     return sorted({f"*{flag}" for flag in re.findall(r"^  (--[\w-]+)", text.getvalue(), flags=re.MULTILINE)})
 
 
+def commands_of(recipe):
+    """A recipe's `commands` module, the verbs that call it, and the names of its presets."""
+    module = import_module(f"trainlab.recipes.{recipe}.commands")
+    presets = import_module(f"trainlab.recipes.{recipe}.config").presets
+    found = {f"{recipe}'s preset {name}": [] for name in (*presets.current(), *presets.released())}
+    for name in ("experiment", "check", "prepare"):
+        if hasattr(module, name):
+            verb = name.replace("experiment", "train")
+            found[f"{recipe}.{name}"] = arguments_of(getattr(module, name))
+            found[f"trainlab {verb} {recipe}"] = flags_in_help(verb, recipe)
+    for name, verb in (("evaluate", "eval"), ("sample", "sample")):
+        found[f"{recipe}.{name}"] = arguments_of(getattr(module, name))
+        found[f"trainlab {name} ({recipe})"] = flags_in_help(verb, TESTS / "format-1" / recipe / "export")
+    return found | {f"trainlab import {recipe}": flags_in_help("import", recipe)}
+
+
+def own_experiment():
+    """A user's function without arguments, so that the command shows only its own flags."""
+    return Line(), POINTS, POINTS
+
+
+def other_commands():
+    run, function = TESTS / "format-1" / "line", "test_compatibility:own_experiment"
+    found = {f"trainlab {verb} (your own)": flags_in_help(verb, function) for verb in ("train", "check")}
+    found["trainlab evaluate (your own)"] = flags_in_help("eval", run, "--recipe", function)
+    found |= {f"trainlab {verb}": flags_in_help(verb, run) for verb in ("watch", "report")}
+    found |= {f"trainlab {verb}": flags_in_help(verb) for verb in ("new", "cache", "doctor")}
+    return found | {f"trainlab new {name}": [] for name in starters()}
+
+
+def promised():
+    return {name: text.split(" | ") if text else [] for name, text in json.loads(RECORD.read_text()).items()}
+
+
 def public():
-    found = {}
-    for name in (name for name in dir(tl) if name[0] != "_"):
-        thing = getattr(tl, name)
-        found[f"tl.{name}"] = [] if name == "RunFailed" else arguments_of(thing)
-        ours = [base for base in getattr(thing, "__mro__", ()) if base.__module__.startswith("trainlab.")]
-        for member, value in (item for base in ours for item in vars(base).items()):
-            if member[0] != "_" and (isinstance(value, property) or inspect.isroutine(value)):
-                found[f"tl.{name}.{member}"] = (
-                    [] if isinstance(value, property) else arguments_of(getattr(thing, member))
-                )
-    for section in re.split(r"^## ", BLOCKS_PAGE.read_text(), flags=re.MULTILINE)[1:]:
-        module = import_module(section.split("`")[1])
-        for name in re.findall(r"^\| `(\w+)\(", section, flags=re.MULTILINE):
-            found[f"{module.__name__}.{name}"] = arguments_of(getattr(module, name))
-    for recipe in RECIPES:
-        found[f"trainlab import {recipe}"] = flags_in_help("import", recipe)
-        commands = import_module(f"trainlab.recipes.{recipe}.commands")
-        for name in (
-            name for name in ("experiment", "check", "prepare", "evaluate", "sample") if hasattr(commands, name)
-        ):
-            found[f"{recipe}.{name}"] = arguments_of(getattr(commands, name))
-            if name in ("evaluate", "sample"):
-                found[f"trainlab {name} ({recipe})"] = [
-                    f"*{o.flag}" for o in options_of(getattr(commands, name), ["run", "into"]).values()
-                ]
-            else:
-                verb = name.replace("experiment", "train")
-                found[f"trainlab {verb} {recipe}"] = flags_in_help(verb, recipe)
-    return found | {"trainlab new": flags_in_help("new")}
+    """All that is promised today. A recorded name stays so even if no page or starter uses it any longer."""
+    found = names_under_tl() | fields_handed_over() | other_commands()
+    names = [*blocks(), *imported_by_starters(), *(f"trainlab.{name}" for name in ALSO_OFFERED)]
+    names += [name for name in promised() if name.startswith("trainlab.")]
+    for recipe in BUILTINS:
+        found |= commands_of(recipe)
+        names += parts_of(recipe)
+    return dict(sorted((found | {name: arguments_of(resolve_name(name)) for name in names}).items()))
+
+
+def still_fits(old, new):
+    """Whether every call that the `old` arguments allowed means the same under the `new` ones."""
+    by_position = [argument for argument in old if argument[0] != "*"]
+    are_optional = all("=" in argument or argument.startswith(("*--", "*…", "**")) for argument in {*new} - {*old})
+    return new[: len(by_position)] == by_position and {*old} <= {*new} and are_optional
+
+
+def broken_promises(now):
+    return [name for name, old in promised().items() if name not in now or not still_fits(old, now[name])]
 
 
 def test_signatures_and_flags_have_only_grown():
-    now, promised = public(), json.loads(RECORD.read_text())
-    for name, text in promised.items():
-        old, new = text.split(" | ") if text else [], now[name]
-        by_position = [argument for argument in old if argument[0] != "*"]
-        assert new[: len(by_position)] == by_position and set(old) <= set(new), name
-        assert all("=" in argument or "--" in argument for argument in set(new) - set(old)), name
-    assert {name: " | ".join(new) for name, new in now.items()} == promised, "record the additions; see the top"
+    assert broken_promises(now := public()) == []
+    assert now == promised(), "record the additions; see the top"
+
+
+def test_the_record_has_every_verb():
+    recorded = {name.split()[1].replace("evaluate", "eval") for name in promised() if name.startswith("trainlab ")}
+    assert recorded == set(re.findall(r"^  trainlab (\w+)", USAGE, flags=re.MULTILINE))
 
 
 class Line(tl.Recipe):
@@ -155,4 +260,6 @@ def test_a_sharded_run_in_format_3_opens_and_resumes_on_one_process(tmp_path):
 
 
 if __name__ == "__main__":
-    RECORD.write_text(json.dumps({name: " | ".join(new) for name, new in public().items()}, indent=1) + "\n")
+    if broken := broken_promises(today := public()):
+        sys.exit(f"Nothing was recorded, because these have changed or are gone: {', '.join(broken)}")
+    RECORD.write_text(json.dumps({name: " | ".join(new) for name, new in today.items()}, indent=1) + "\n")
