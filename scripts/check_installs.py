@@ -44,6 +44,12 @@ def try_out(requirement: str, scratch: Path) -> None:
         if "ipykernel==6.17.1" not in run("pip", "freeze"):
             sys.exit("Installing trainlab replaced the notebook's kernel.")
         run("trainlab", "train", "segmentation", "--steps", "20")
+        # These need the package's data files: the view's script, the old presets, Jupyter's config and the template.
+        run("trainlab", "report", "runs/segmentation")
+        run("trainlab", "check", "text", "--preset", "demo-0.1", "--data", "short-brackets")
+        run("test", "-f", "env/etc/jupyter/jupyter_server_config.d/trainlab.json")
+        run("trainlab", "new", "--project", "discs", "--out", "project")
+        run("env", "--chdir=project", "trainlab", "train", "discs.experiment:experiment", "--steps", "2")
         run("trainlab", "new")
         run("python", "-c", NOTEBOOK)
         if "pip install 'trainlab[speech]'" not in run("trainlab", "train", "speech", status=2):
