@@ -6,6 +6,7 @@
 
 Every experiment draws. A notebook of the source draws if one of its examples imports matplotlib.
 The picture of a cell that is tagged `gallery` is also written to docs/gallery/, for the README.
+A cell that is tagged `not-stored` is run, but keeps no outputs.
 """
 
 import base64
@@ -36,6 +37,10 @@ def notebooks(root: Path = ROOT) -> list[Path]:
 
 def code_cells(notebook: NotebookNode) -> list[NotebookNode]:
     return [cell for cell in notebook.cells if cell.cell_type == "code"]
+
+
+def has_tag(cell: NotebookNode, tag: str) -> bool:
+    return tag in cell.metadata.get("tags", ())
 
 
 def outputs_of(notebook: NotebookNode) -> list[NotebookNode]:
@@ -69,7 +74,7 @@ def is_worth_storing(output: NotebookNode) -> bool:
 
 def gallery_of(notebook: NotebookNode, file: Path, root: Path) -> dict[Path, bytes]:
     """The notebook's picture for the README, if it has one, under the path where that belongs."""
-    cells = (cell for cell in code_cells(notebook) if "gallery" in cell.metadata.get("tags", ()))
+    cells = (cell for cell in code_cells(notebook) if has_tag(cell, "gallery"))
     return {root / f"docs/gallery/{file.stem}.png": picture for cell in cells for picture in pictures_in(cell.outputs)}
 
 
@@ -88,7 +93,7 @@ def refresh(file: Path, root: Path = ROOT) -> None:
     notebook = nbformat.reads(nbformat.writes(notebook).replace(f"{folder}/", ""), 4)  # its paths become relative
     notebook.metadata = metadata
     for cell in code_cells(notebook):
-        cell.outputs = [output for output in cell.outputs if is_worth_storing(output)]
+        cell.outputs = [] if has_tag(cell, "not-stored") else list(filter(is_worth_storing, cell.outputs))
         for data in (output.data for output in cell.outputs if "image/png" in output.get("data", {})):
             data["image/png"] = with_a_palette(data["image/png"])
             data.pop("image/jpeg", None)  # Pillow offers each picture in both formats
