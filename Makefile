@@ -73,7 +73,7 @@ installs: $(READY)
 	$(BIN)/python scripts/check_installs.py
 
 quality: $(READY)
-	$(BIN)/python benchmarks/quality.py
+	$(BIN)/python benchmarks/tutorials.py; tutorials=$$?; $(BIN)/python benchmarks/quality.py && exit $$tutorials
 
 # Run `make test` afterwards, which installs the new versions.
 constraints:

@@ -27,7 +27,7 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[1]
 DATA = Path(os.environ.get("TRAINLAB_DATA", ROOT.parent / "shared" / "data")).absolute()
 RELEASE = "ec19bb0"
-RELATIONS = {"<": operator.lt, "<=": operator.le, ">=": operator.ge}
+RELATIONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 Scores = dict[str, Any]
 Target = tuple[str, str, float]  # of a metric, metric/baseline or metric-baseline
 

@@ -11,6 +11,7 @@ import pytest
 from test_portrait import TINY
 
 import trainlab as tl
+from trainlab.cli.starters import clean_copy
 from trainlab.lab.controls import Controls
 
 EXPERIMENTS = sorted((Path(__file__).parents[1] / "nbs" / "experiments").glob("*.ipynb"))
@@ -28,12 +29,59 @@ SMALL = {
         steps=2, seeds=[0, 1], image_size=8, samples=2, images_to_score=2, changes=dict(multipliers=[1], respacing="2")
     ),
     "segmentation": dict(data="synthetic", steps=10, images_to_score=2),
-    "text": dict(data="python-reference", steps=10, samples=4, rows_to_score=8),
+    "text": dict(data="python-reference", larger_preset="demo", steps=10, samples=4, rows_to_score=8),
     "speech": dict(data="synthetic", steps=4, clips_to_score=2),
     "image": dict(steps=4, changes=dict(embedder="random", synthetic_pairs=16, sample_steps=2)),
     "portrait": dict(
         data="synthetic", steps=1, changes=PORTRAIT, pairs_to_score=6, people_to_adapt=1, adaptation_steps=[0, 1]
     ),
+}
+
+# What must hold at the end of an experiment, however briefly it has trained. `make quality` checks what takes longer.
+CHECKS = {
+    "first_recipe": "assert tl.check(Flow(width), points)",
+    "gan": "assert run.history['train/critic/accuracy'].notna().all()",
+    "finetune": """
+assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
+losses = run.history["valid/loss"].dropna()
+assert losses.iloc[-1] < losses.iloc[0]
+""",
+    "own_loop": "assert scores['restored'] > scores['noisy']",
+    "ddpm": "assert torch.equal(pipeline.unet.conv_out.weight, run.weights(ema=0.99)['unet.conv_out.weight'])",
+    "lora": "assert abs(after - run.history['valid/loss'].min()) < 1e-3 and after < before",
+    "sweep": "assert set(rates) == set(table['lr'])",
+    "lab": """
+assert culprit == 1234 and abs(run.latest["train/lr"] - 3e-4) < 1e-9
+assert "lr" in Path(report(run)["report"]).read_text()
+""",
+    "change_a_method": """
+assert own.generate(batch, n=2).shape == (4, 2, image_size, image_size)
+assert torch.isclose(loss.value, loss.logs["mse"] + 0.001 * loss.logs["kl"] + 0.05 * loss.logs["dice"])
+""",
+    "segmentation": """
+assert (y_t[0] - y).abs().mean() < 0.05 and abs(y_t[-1].std() - 1) < 0.1
+error = sanity.history["train/mse"]
+assert error.tail(10).mean() < 0.5 * error.head(3).mean()
+torch.testing.assert_close(model.state_dict(), recipe.state_dict(), rtol=0, atol=0)
+""",
+    "text": """
+assert (state.lengths + state.gaps.sum(dim=1) == n).all() and state.lengths[0] == 0
+bits = sanity.history["train/bits_per_token"]
+assert bits.tail(10).mean() < 0.7 * bits.head(3).mean()
+assert all(text.startswith("The ") and text.endswith(" of it.") for text in filled)
+""",
+    "speech": """
+assert torch.allclose(x_t[-1], x1[0], atol=1e-3) and abs(x_t[0].std() - 1) < 0.1
+losses = sanity.history["train/loss"]
+assert losses.tail(8).mean() < 0.7 * losses.head(2).mean()
+""",
+    "image": """
+assert torch.allclose(z_t[-1], batch["latent"][0, 0], atol=1e-3)
+contrast = sanity.history["train/contrast"]
+assert contrast.tail(5).mean() < 0.7 * contrast.iloc[0]
+assert gates.any() and not model.gate_maps(words).any()
+""",
+    "portrait": "assert torch.allclose(warp(source, flow), source, atol=1e-4)",
 }
 
 TUTORIALS = ("ddpm", "lora", "first_recipe", "gan", "finetune", "sweep", "change_a_method")
@@ -94,16 +142,16 @@ def write_tiny_gpt2(folder):
 
 @pytest.mark.parametrize("notebook", EXPERIMENTS, ids=lambda path: path.stem)
 def test_experiment(notebook, tmp_path):
-    assert any("parameters" in cell.metadata.get("tags", ()) for cell in nbformat.read(notebook, 4).cells)
+    starter = nbformat.reads(clean_copy(notebook), 4)
+    assert any("parameters" in cell.metadata.get("tags", ()) for cell in starter.cells)
+    starter.cells.append(nbformat.v4.new_code_cell(CHECKS[notebook.stem]))
+    nbformat.write(starter, tmp_path / "starter.ipynb")
     if notebook.stem in ("finetune", "lora"):
         write_tiny_gpt2(tmp_path / "tiny")
-    cells = execute(notebook, tmp_path, out="run", **SMALL[notebook.stem])
+    cells = execute(tmp_path / "starter.ipynb", tmp_path, out="run", **SMALL[notebook.stem])
     runs = [tl.Run(record.parent) for record in tmp_path.rglob("run.json")]
     assert {run.status for run in runs} - {"stopped"} == {"finished"}
     assert not any("overwrite=True" in cell.source for cell in cells)
-    if notebook.stem == "lab":  # it has steered its run, and found the outlier
-        assert tl.Run(tmp_path / "run/main").latest["train/lr"] == pytest.approx(3e-4)
-        assert any(text.startswith("(1234,") for cell in cells for text in shown(cell, "text/plain"))
     launch = next(cell for cell in cells if "processes=processes" in cell.source or "tl.compare" in cell.source)
     assert shown(launch, "text/html") or "wait=False" in launch.source
     if notebook.stem not in TUTORIALS:

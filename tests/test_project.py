@@ -10,8 +10,11 @@ import zipfile
 from pathlib import Path
 
 import nbformat
+import PIL.Image
 import pytest
 from nbformat.v4 import new_code_cell, new_notebook, new_output
+
+from trainlab.cli.starters import starters, write_starter
 
 ROOT = Path(__file__).parents[1]
 pytestmark = pytest.mark.cold
@@ -78,11 +81,38 @@ def test_stored_outputs_are_kept_only_where_a_notebook_draws(tmp_path):
     assert complaints() == ["nbs/leaks.ipynb shows a"]
 
 
+def test_an_experiment_is_stored_with_relative_paths_and_gives_the_gallery_its_picture(tmp_path):
+    outputs = runpy.run_path(ROOT / "scripts/outputs.py")
+    for folder in ("nbs/experiments", "docs/gallery"):
+        (tmp_path / folder).mkdir(parents=True)
+    cells = [
+        new_code_cell("import os, PIL.Image\nprint(os.path.abspath('runs/a'))"),
+        new_code_cell("PIL.Image.new('RGBA', (3, 2))", metadata={"tags": ["gallery"]}),
+        new_code_cell("print('/home/someone')", metadata={"tags": ["not-stored"]}),
+    ]
+    nbformat.write(new_notebook(cells=cells), file := tmp_path / "nbs/experiments/toy.ipynb")
+    outputs["refresh"](file, tmp_path)
+    assert outputs["problems"](tmp_path) == [] and nbformat.read(file, 4).cells[0].outputs[0].text == "runs/a\n"
+    with PIL.Image.open(picture := tmp_path / "docs/gallery/toy.png") as stored:
+        assert stored.convert("RGB").getcolors() == [(6, (255, 255, 255))]
+    picture.write_bytes(b"")
+    assert "has another picture" in outputs["problems"](tmp_path)[0]
+
+
+def test_starters_are_handed_out_clean(tmp_path):
+    for name, source in starters().items():
+        stored, copy = nbformat.read(source, 4), nbformat.read(write_starter(name, tmp_path)["notebook"], 4)
+        nbformat.validate(copy)
+        assert any(cell.get("outputs") for cell in stored.cells) and not any(cell.get("outputs") for cell in copy.cells)
+        for before, after in zip(stored.cells, copy.cells, strict=True):
+            assert after.metadata == before.metadata and not re.search(r"\]\((?!https:)[\w./]+[)#]", after.source)
+            assert after.source == before.source or after.cell_type == "markdown"
+
+
 def test_links_in_the_notebooks_lead_somewhere():
     links = [
         (file, target)
-        for file in ROOT.glob("nbs/**/*.ipynb")
-        if ".ipynb_checkpoints" not in file.parts
+        for file in runpy.run_path(ROOT / "scripts/outputs.py")["notebooks"]()
         for cell in json.loads(file.read_bytes())["cells"]
         if cell["cell_type"] == "markdown"
         for target in re.findall(r"\]\(([\w./]+\.(?:ipynb|md))[)#]", "".join(cell["source"]))
