@@ -22,6 +22,7 @@ import numpy as np
 import pandas as pd
 
 from ..engine.base.config import listing, nearest, printable, say
+from ..engine.base.files import Location
 from ..engine.base.seeds import borrowed_generators, seed_all
 from ..engine.contract.settings import monitored_name
 from ..engine.session.fit import fit
@@ -32,7 +33,7 @@ from ..engine.store.reader import settings_of
 from .busy import kernel_shell
 from .charts import Charts, Line, Panel, headline_of, place_of, style_of
 from .curves import draw_charts
-from .listing import Location, runs, standing_of
+from .listing import runs, standing_of
 from .media import ROOM_IN_A_CELL, as_text, picture_html, previews_html
 from .view import ChartsView
 

@@ -12,7 +12,6 @@ import json
 import os
 import threading
 import uuid
-import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -28,6 +27,7 @@ from jupyter_core.paths import jupyter_runtime_dir
 from ..engine.store.reader import RunReader
 from .busy import answer_while_busy, kernel_shell
 from .charts import Charts, charts_of
+from .console import warn_of_failed_view
 from .curves import draw_charts
 from .media import ROOM_IN_A_CELL, picture_html, preview_outputs, previews_html
 from .summary import status_html, trouble_html
@@ -180,7 +180,7 @@ class Dashboard:
             except Exception as error:
                 if not has_warned:
                     has_warned = True
-                    warnings.warn(f"The live view failed ({error!r}); training is not affected.", stacklevel=1)
+                    warn_of_failed_view(error)
             self._closing.wait(self.period if self.widget.charts else 0.3)
         if not self._is_blocking:
             with suppress(FileNotFoundError):  # the run was deleted

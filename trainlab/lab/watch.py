@@ -7,16 +7,14 @@ __all__ = ['View', 'Harmless', 'in_notebook', 'watch', 'show', 'show_in_notebook
 
 # %% ../../nbs/lab/09_watch.ipynb #aad0e8b5
 import sys
-import warnings
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
 from ..engine.base.config import say
 from ..engine.store.reader import RunReader
 from .busy import kernel_shell
-from .console import Bar, Lines, status_line
+from .console import Bar, Lines, status_line, warn_of_failed_view
 
 # %% ../../nbs/lab/09_watch.ipynb #758f44d3
 class View(Protocol):
@@ -24,11 +22,6 @@ class View(Protocol):
 
     def refresh(self) -> None: ...
     def close(self) -> None: ...
-
-
-def _warn_of(error: Exception) -> None:
-    with suppress(OSError):
-        warnings.warn(f"The live view failed ({error!r}); training is not affected.", stacklevel=1)
 
 
 class Harmless:
@@ -49,7 +42,7 @@ class Harmless:
         except Exception as error:
             if not self._warned:
                 self._warned = True
-                _warn_of(error)
+                warn_of_failed_view(error)
 
 
 _watched_in_cell: dict[Path, int] = {}
@@ -70,7 +63,7 @@ def watch(run: RunReader) -> View:
 
         return Harmless(Dashboard(run, is_blocking=True))
     except Exception as error:  # such as a package of the view that is not installed
-        _warn_of(error)
+        warn_of_failed_view(error)
         return Harmless(Lines(run))
 
 # %% ../../nbs/lab/09_watch.ipynb #961389f4
@@ -100,7 +93,7 @@ def show_in_notebook(run: RunReader) -> None:
         try:
             show(run)
         except Exception as error:
-            _warn_of(error)
+            warn_of_failed_view(error)
         _watched_in_cell[run.path] = shell.execution_count
 
 

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple, Self
 
 from tqdm import tqdm
 
-from ..base.files import glimpse, is_stray
+from ..base.files import Location, glimpse, is_stray
 
 _MOST_FILES = 1_000_000
 _MOST_BYTES = 2**31  # of one member
@@ -40,7 +40,7 @@ def expand_braces(pattern: str) -> list[str]:
     raise ValueError(f"{pattern} names no files, or over {_MOST_FILES:,}. Correct its range.")
 
 # %% ../../../nbs/engine/data/02_tar_shards.ipynb #9f036b95
-def require_local(name: str | os.PathLike[str]) -> None:
+def require_local(name: Location) -> None:
     """Raise a ValueError if `name` is spelt like a URL or a pipe, and is not an existing path."""
     if re.match(r"pipe:|[\w+:]{2,}:/", str(name)) and not os.path.exists(name):
         raise ValueError(
@@ -153,7 +153,7 @@ class Shards:
 
     def __init__(
         self,
-        patterns: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
+        patterns: Location | Iterable[Location],
         decode: Callable[[dict[str, Any]], Any] | None = None,
         *,
         require: Callable[[list[str]], str | None] = lambda parts: None,
@@ -212,7 +212,7 @@ class Shards:
 class ShardWriter:
     """Writes `folder/PREFIX-000000.tar` and so on, with `size` samples in each."""
 
-    def __init__(self, folder: str | os.PathLike[str], prefix: str = "shard", size: int = 600) -> None:
+    def __init__(self, folder: Location, prefix: str = "shard", size: int = 600) -> None:
         self.folder, self.prefix, self.size, self.count = Path(folder).expanduser(), prefix, size, 0
         self._tar: tarfile.TarFile | None = None
 

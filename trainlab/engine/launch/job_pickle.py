@@ -27,12 +27,9 @@ import torch
 from torch.nn.utils.parametrize import is_parametrized
 
 from ..base.objects import is_library_file, reachable
-from ..train.runtime import set_tf32_switches, tf32_switches
+from ..train.runtime import cudnn_backend, set_tf32_switches, tf32_switches
 
 # %% ../../../nbs/engine/launch/00_job_pickle.ipynb #756f2523
-_CUDNN = "torch.backends.cudnn"  # by name, because cloudpickle cannot send code that mentions this module
-
-
 @dataclass
 class Surroundings:
     """What a worker needs beside the job: the caller's torch switches that affect results, and its cells' text."""
@@ -49,7 +46,7 @@ class Surroundings:
             torch.get_default_dtype(),
             tf32_switches(),
             (torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()),
-            {name: getattr(sys.modules[_CUDNN], name) for name in ("benchmark", "deterministic")},
+            {name: getattr(cudnn_backend(), name) for name in ("benchmark", "deterministic")},
             {name: entry for name, entry in list(linecache.cache.items()) if len(entry) == 4 and entry[1] is None},
         )
 
@@ -59,7 +56,7 @@ class Surroundings:
         if self.deterministic[0]:
             torch.use_deterministic_algorithms(True, warn_only=self.deterministic[1])
         for name, value in self.cudnn.items():
-            setattr(sys.modules[_CUDNN], name, value)
+            setattr(cudnn_backend(), name, value)
         linecache.cache.update(self.cells)
 
 

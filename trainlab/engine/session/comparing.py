@@ -165,7 +165,7 @@ def _other_constants(job: Job, struck: list[str]) -> list[str]:
 
 def other_data(job: Job, earlier: Mapping[str, Any]) -> set[str]:
     """The names of the data sets whose digests are not the `earlier` ones."""
-    now = digest_data(job.recipe, job.train, job.valid, job.settings)
+    now = digest_data(job.train, job.valid)
     return {name for name in now.keys() & earlier.keys() if not same_data(earlier[name], now[name])}
 
 

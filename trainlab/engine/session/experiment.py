@@ -6,7 +6,6 @@
 __all__ = ['Experiment', 'Stages']
 
 # %% ../../../nbs/engine/session/09_experiment.ipynb #13fee590
-import os
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -16,7 +15,7 @@ from typing import Any
 
 from ..base.config import in_seconds, say
 from ..base.devices import using
-from ..base.files import glimpse, read_json, write_json
+from ..base.files import Location, glimpse, read_json, write_json
 from ..base.processes import Group, devices_here, launched_together
 from .arguments import Setup, checked_job, with_changes
 from .fit import fit, with_defaults
@@ -109,7 +108,7 @@ def _forget_later_stages(folders: list[Path]) -> None:
     note.unlink()
 
 
-def _start_of(folder: Path, before: Run, allow_changes: bool, group: Group) -> str | os.PathLike[str]:
+def _start_of(folder: Path, before: Run, allow_changes: bool, group: Group) -> Location:
     """A stage that has begun keeps the start that it recorded, so that the whole folder can be moved."""
     note = before.path / "handed-on.json"
     files = sorted(before.directory.checkpoints.glob(f"step-{before.step}/weights*.safetensors"))  # with any parts

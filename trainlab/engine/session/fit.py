@@ -7,7 +7,6 @@ __all__ = ['fit', 'with_defaults', 'trial_job']
 
 # %% ../../../nbs/engine/session/08_fit.ipynb #88bf31f0
 import inspect
-import os
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -15,6 +14,7 @@ from torch import nn
 
 from ..base.config import nearest
 from ..base.devices import Device
+from ..base.files import Location
 from ..contract.callbacks import Callback
 from ..contract.cluster import Slurm
 from ..contract.modules import LossFunction, as_recipe
@@ -33,7 +33,7 @@ def fit(
     train: Data,
     valid: Data = None,
     *,
-    out: str | os.PathLike[str],
+    out: Location,
     steps: int | None = None,
     epochs: float | None = None,
     batch_size: int = _BATCH_SIZE,
@@ -57,7 +57,7 @@ def fit(
     workers: int = _WORKERS,
     trackers: Sequence[str] = (),
     wait: bool = True,
-    init_from: str | os.PathLike[str] | None = None,
+    init_from: Location | None = None,
     overwrite: bool = False,
     allow_changes: bool = False,
     shard: bool = False,

@@ -6,7 +6,6 @@
 __all__ = ['prepare_fork']
 
 # %% ../../../nbs/engine/session/04_fork.ipynb #3075ae92
-import os
 import shutil
 from dataclasses import fields, replace
 from pathlib import Path
@@ -16,7 +15,7 @@ from torch.utils.data import DataLoader
 
 from ...builtin import builtin_behind
 from ..base.config import nearest
-from ..base.files import append_text, read_json, sync, whole_folder, write_json
+from ..base.files import Location, append_text, read_json, sync, whole_folder, write_json
 from ..contract.settings import Default, Settings, settings_at
 from .arguments import Setup, checked_job, rebuild, with_changes
 from ..store.checkpoints import Checkpoints
@@ -88,7 +87,7 @@ def _inherit_place(inherited: dict[str, Any], known: Setup | None, given: dict[s
 
 
 def prepare_fork(
-    parent: RunReader, known: Setup | None, out: str | os.PathLike[str], which: str | int, changes: dict[str, Any]
+    parent: RunReader, known: Setup | None, out: Location, which: str | int, changes: dict[str, Any]
 ) -> Setup:
     """Fill `out` from the parent, unless an earlier call has. Returns the call of `fit` that trains it."""
     builtin, own = builtin_behind(parent.directory.record()["recipe"]), {"recipe", "train", "valid", "loss"}

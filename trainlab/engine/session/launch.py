@@ -22,7 +22,7 @@ from typing import IO, Any
 
 from ..base.config import say, whole_number
 from ..base.devices import choose_devices, release_memory
-from ..base.files import write_json
+from ..base.files import Location, write_json
 from ..base.processes import launched_together
 from ..base.signals import Terminated
 from ..contract.settings import check_trackers
@@ -139,7 +139,7 @@ def _attach(directory: RunDirectory, described: dict[str, Any], settings: dict[s
 def launch(
     function: Callable[..., Any],
     *args: Any,
-    out: str | os.PathLike[str],
+    out: Location,
     processes: int = 1,
     wait: bool = True,
     overwrite: bool = False,

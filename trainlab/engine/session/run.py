@@ -6,7 +6,6 @@
 __all__ = ['Run', 'recipe_in_memory', 'start_run', 'leave_training']
 
 # %% ../../../nbs/engine/session/07_run.ipynb #5a792d9f
-import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -16,7 +15,7 @@ from weakref import WeakValueDictionary
 
 from ..base.config import say, whole_number
 from ..base.devices import Device, release_memory, using
-from ..base.files import read_json
+from ..base.files import Location, read_json
 from ..base.processes import devices_here
 from ..contract.inner import private_copy
 from ..contract.recipe import is_probing, progress
@@ -48,7 +47,7 @@ def _advises_replay(run: RunReader) -> bool:
 class Run(RunReader):
     """Any run, live or ended. `path` is the `out` that `fit` was given."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: Location) -> None:
         super().__init__(path)
         self._on_end: Callable[[], Path] | None = None  # for a run that this process left training
         self._setup: Setup | None = None  # the recipe and data, if this process started the run
@@ -122,7 +121,7 @@ class Run(RunReader):
         table = pd.DataFrame(read_json(file)["milliseconds"]).rename(index="rank {}".format).T
         return table.assign(share=table.sum(axis=1) / table.to_numpy().sum()).rename_axis("ms per step")
 
-    def fork(self, out: str | os.PathLike[str], step: str | int = "last", **changes: Any) -> "Run":
+    def fork(self, out: Location, step: str | int = "last", **changes: Any) -> "Run":
         """Train a new run on from a checkpoint. `changes` are arguments of `fit`, or a built-in recipe's config."""
         return start_run(prepare_fork(self, self._setup, out, step, changes))
 

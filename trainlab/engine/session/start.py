@@ -361,7 +361,7 @@ def _submit(job: Job, cluster: Slurm, packed: IO[bytes], prepare_folder: Callabl
     number = submit(cluster, step, packed, job.settings.workers)
     try:
         prepare_folder()
-        digests = digest_data(job.recipe, job.train, job.valid, job.settings)
+        digests = digest_data(job.train, job.valid)
         job.directory.update_record(data_digests=digests)  # so that a call can attach while the job waits
         hand_over(job.directory, number)
     except BaseException:

@@ -23,7 +23,7 @@ from typing import IO, Any
 from urllib.parse import quote, unquote
 
 from ..base.config import printable
-from ..base.files import append_text, is_stray, read_json, remove_folder, write_json
+from ..base.files import Location, append_text, is_stray, read_json, remove_folder, write_json
 from ..base.locks import Lock, is_locked
 from ..contract.cluster import QueuedJob, find_job
 
@@ -92,7 +92,7 @@ class RunDirectory:
     slurm, slurm_file = _Inside(".slurm"), _Inside(".slurm/job.json")
     slurm_job_pickle = _Inside(".slurm/job.pkl")
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: Location) -> None:
         self._path = Path(path).expanduser().absolute()
         self._followed: IO[bytes] | None = None
 

@@ -7,7 +7,6 @@ __all__ = ['FORMAT', 'WEIGHTS', 'require_stock', 'lacks_trained_class', 'with_we
            'is_export', 'described_at', 'load']
 
 # %% ../../../nbs/engine/store/08_export.ipynb #55a4b353
-import os
 import shutil
 import warnings
 from collections.abc import Collection, Mapping
@@ -20,7 +19,7 @@ from ... import __version__
 from ...builtin import builtin_base, builtin_behind, find_builtin
 from ..base.config import listing
 from ..base.devices import Device, choose_devices
-from ..base.files import read_json, require_empty, sync, write_json
+from ..base.files import Location, read_json, require_empty, sync, write_json
 from ..contract.modules import as_recipe, model_of
 from ..contract.recipe import Recipe
 from trainlab.engine.store.weights import (
@@ -176,14 +175,14 @@ def is_export(folder: Path) -> bool:
     return (folder / WEIGHTS).is_file() and not (folder / "run.json").exists()
 
 
-def described_at(path: str | os.PathLike[str] | None) -> dict[str, Any]:
+def described_at(path: Location | None) -> dict[str, Any]:
     """The record of the recipe in a run or an export, with its `class` and `config`. Anything else gives {}."""
     files = [] if path is None else [Path(path).expanduser() / name for name in ("run.json", "config.json")]
     record = next((read_json(file) for file in files if file.is_file()), None)
     return record["recipe"] if isinstance(record, dict) and isinstance(record.get("recipe"), dict) else {}
 
 
-def load(path: str | os.PathLike[str], *, into: nn.Module | type | None = None, device: Device | None = None) -> Any:
+def load(path: Location, *, into: nn.Module | type | None = None, device: Device | None = None) -> Any:
     """The recipe that `run.export` wrote, in evaluation mode. A recipe of your own needs `into=MyRecipe()`.
 
     For a subclass of a built-in recipe, the class itself will do.

@@ -52,8 +52,8 @@ def is_repeatable(data: Source) -> bool:
     return not isinstance(data, Stream) or data.is_repeatable
 
 
-def digest_data(recipe: Recipe, train: Source, valid: Any, settings: Settings) -> dict[str, Digest]:
-    """Of what is in memory of all sets, and of the first validation examples."""
+def digest_data(train: Source, valid: Any) -> dict[str, Digest]:
+    """A digest for each data set, by its name: of what it holds in memory, and of the first validation examples."""
     found = {"train": digest_of(_in_memory(train))}
     for name, data in by_name(valid).items():
         if is_repeatable(data):

@@ -6,7 +6,6 @@
 __all__ = ['RunRecords', 'RunReader', 'how_to_go_on', 'settings_of']
 
 # %% ../../../nbs/engine/store/10_reader.ipynb #a83bcb25
-import os
 import time
 import warnings
 from collections.abc import Callable
@@ -19,6 +18,7 @@ from torch import nn
 from ...builtin import builtin_behind
 from ..base.config import printable
 from ..base.devices import Device, choose_devices
+from ..base.files import Location
 from ..base.presets import Preset
 from ..contract.previews import SavedPreview, read_previews
 from .checkpoints import Checkpoints, DamagedCheckpoint
@@ -39,7 +39,7 @@ class RunRecords:
     _returned: Callable[[], tuple[Any, ...]] | None = None  # if this process launched the run: its value, or nothing
     _while_waiting: Callable[[], None] | None = None  # if this process left the run training: shows what it prints
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: Location) -> None:
         self.directory = RunDirectory(path)
         self.directory.record()
         self._history = HistoryReader(self.directory.metrics_file)
@@ -253,7 +253,7 @@ class RunReader(RunRecords):
 
     def export(
         self,
-        path: str | os.PathLike[str],
+        path: Location,
         which: str | int = "last",
         *,
         ema: float | None = None,

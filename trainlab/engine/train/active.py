@@ -139,7 +139,7 @@ class Prober:
         self._job, self._group, self._warn, self._question = job, group, warn, job.question(0)
         self._unwritten = set[Any]()
         self._footprint = Footprint(job.recipe, job.settings) if group.rank == 0 else None
-        self.data = digest_data(job.recipe, job.train, job.valid, job.settings) if group.rank == 0 else {}
+        self.data = digest_data(job.train, job.valid) if group.rank == 0 else {}
 
     def note_changes(self) -> dict[str, str | None]:
         """On rank 0, record what training has changed in the recipe, and return those values by name."""

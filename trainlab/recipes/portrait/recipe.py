@@ -246,7 +246,7 @@ class Portrait(Recipe):
         """A copy after `steps` of a fresh Adam on `support`, and its last losses. `watch` sees it between steps."""
         c, rows = self.config, len(support["picture"])
         private, size = private_copy(self), min(rows, c.inner_batch or rows)
-        private.config.optimizer = "adam"
+        private.config.optimizer = "adam"  # in the copy's own config, since `phases` takes no argument for it
         for layer in private.spectral_layers():
             layer.make_plain()
 

@@ -7,7 +7,6 @@ __all__ = ['Collection', 'read_collection', 'prepare_image', 'MaskExamples', 'di
 
 # %% ../../../nbs/recipes/segmentation/data/12_data.ipynb #119d0736
 import hashlib
-import os
 import warnings
 from collections import Counter
 from collections.abc import Iterator
@@ -20,7 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...blocks.commands import describe_example
-from ...blocks.files import SYNTHETIC, absolute, is_synthetic
+from ...blocks.files import SYNTHETIC, Location, absolute, is_synthetic
 from .cases import Case, Unusable, assign_splits
 from .layouts import list_cases
 from .listing import Listing
@@ -99,7 +98,7 @@ def _doubts(collection: Collection) -> Iterator[str]:
 
 
 def read_collection(
-    data: str | os.PathLike[str] | None, uneven_readers: bool = False, options: ReadingOptions | None = None
+    data: Location | None, uneven_readers: bool = False, options: ReadingOptions | None = None
 ) -> Collection:
     """Find, read and split the cases at `data`; without it, the synthetic ones."""
     options = options or ReadingOptions(uneven_readers)

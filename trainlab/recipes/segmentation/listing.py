@@ -16,7 +16,7 @@ from pathlib import Path
 from ...blocks.files import folders_below, split_named
 from .cases import Case, Unusable
 from .dicom import is_dicom
-from .scans import Scan, is_picture, stem_of
+from .scans import Scan, is_picture, orphan, stem_of
 from .volumes import is_nifti
 
 Folders = dict[Path, list[Path]]
@@ -69,8 +69,8 @@ def by_key(files: list[tuple[str, Path]], problems: list[Unusable]) -> dict[str,
 
 def orphans(masks: dict[str, Path], images: Iterable[str], folder: Path) -> list[Unusable]:
     """A problem for each of `masks` whose key is not among the keys of the `images` in `folder`."""
-    reason, known = f"this mask has no image in {folder}. Add the image, or remove the mask", set(images)
-    return [Unusable(file, reason) for key, file in masks.items() if key not in known]
+    known = set(images)
+    return [orphan(file, folder) for key, file in masks.items() if key not in known]
 
 # %% ../../../nbs/recipes/segmentation/data/07_listing.ipynb #b1d94506
 def usual_readers(reader_sets: Iterable[Iterable[str]]) -> frozenset[str]:

@@ -64,6 +64,12 @@ class TimeSampler(nn.Module):
             self.register_buffer("losses", torch.zeros(timesteps, 10))
             self.register_buffer("seen", torch.zeros(timesteps, dtype=torch.long))
 
+    def use_schedule(self, diffusion: Diffusion) -> None:
+        """Draw from the steps of `diffusion` from now on. If their number is new, the recorded losses are forgotten."""
+        if self.loss_aware and self.timesteps != len(diffusion):
+            self.losses, self.seen = self.losses.new_zeros(len(diffusion), 10), self.seen.new_zeros(len(diffusion))
+        self.timesteps = len(diffusion)
+
     def probabilities(self) -> Tensor:
         """The (timesteps,) chances of drawing each step. Validation draws uniformly, so that its noise stays fixed."""
         if self.loss_aware and self.training:
@@ -97,6 +103,10 @@ class DecisiveTimes(TimeSampler):
 
     def __init__(self, diffusion: Diffusion) -> None:
         super().__init__(len(diffusion), loss_aware=False)
+        self.diffusion = diffusion
+
+    def use_schedule(self, diffusion: Diffusion) -> None:
+        super().use_schedule(diffusion)
         self.diffusion = diffusion
 
     def draw(self, count: int, device: torch.device) -> tuple[Tensor, Tensor]:

@@ -78,8 +78,8 @@ def _logs(terms: Mapping[str, Tensor], quarter: Tensor, weight: Tensor) -> dict[
     counts = weight @ quarters
     means = (table[:, :, None] * quarters).sum(dim=1) / counts
     logs: dict[str, Any] = dict(zip(terms, table.mean(dim=1), strict=True))
-    per_example = [(n, name) for n, (name, term) in enumerate(terms.items()) if term.ndim]
-    return logs | {f"{name}_q{q}": Loss(means[n, q], counts[q]) for n, name in per_example for q in range(4)}
+    with_rows = [(n, name) for n, (name, term) in enumerate(terms.items()) if term.ndim]
+    return logs | {f"{name}_q{q}": Loss(means[n, q], counts[q]) for n, name in with_rows for q in range(4)}
 
 # %% ../../../nbs/recipes/segmentation/09_recipe.ipynb #77fec224
 class Segmentation(Recipe):
@@ -115,11 +115,8 @@ class Segmentation(Recipe):
         super().__setattr__(name, value)
         if name == "diffusion":
             self.schedule_summary = f"{len(value)} steps, mean signal {value.alpha_bar.mean():.6g}"
-            times = getattr(self, "times", None)
-            if type(times) is DecisiveTimes:
-                self.times = DecisiveTimes(value).train(self.training)
-            elif type(times) is TimeSampler and times.timesteps != len(value):
-                self.times = TimeSampler(len(value), times.loss_aware).to(self.image_mean.device)
+            if isinstance(times := getattr(self, "times", None), TimeSampler):
+                times.use_schedule(value)
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], assets: Path) -> Self:

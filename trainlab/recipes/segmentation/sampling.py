@@ -33,10 +33,15 @@ def ddpm(predictor: Predictor, diffusion: Diffusion, y: Tensor, generator: torch
     return y
 
 # %% ../../../nbs/recipes/segmentation/05_sampling.ipynb #0e615e5d
-def _ddim_step(diffusion: Diffusion, y: Tensor, t: Tensor, y_hat: Tensor, s: Tensor | float = 0.0) -> Tensor:
-    """The step before `y`, with room left for fresh noise of deviation `s`."""
-    signal, noise = diffusion.alpha_bar_before, diffusion.noise_from_mask(y, t, y_hat)
-    return pick(signal.sqrt(), t, y) * y_hat + pick((1 - signal - s**2).clamp(min=0).sqrt(), t, y) * noise
+def _ddim_stepper(diffusion: Diffusion, s: Tensor | float = 0.0) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+    """A function of `y`, `t` and `y_hat` that gives the step before, with room for fresh noise of deviation `s`."""
+    of_mask = diffusion.alpha_bar_before.sqrt()
+    of_noise = (1 - diffusion.alpha_bar_before - s**2).clamp(min=0).sqrt()
+
+    def step_back(y: Tensor, t: Tensor, y_hat: Tensor) -> Tensor:
+        return pick(of_mask, t, y) * y_hat + pick(of_noise, t, y) * diffusion.noise_from_mask(y, t, y_hat)
+
+    return step_back
 
 
 def ddim(
@@ -44,9 +49,10 @@ def ddim(
 ) -> Tensor:
     """Denoise `y` as `ddpm` does, with fresh noise scaled by `eta`. At 0 the result depends only on the start."""
     s = eta * diffusion.beta_tilde.sqrt()
+    step_back = _ddim_stepper(diffusion, s)
     for step in reversed(range(len(diffusion))):
         t, y_hat, _ = _predict(predictor, diffusion, y, step)
-        y = _ddim_step(diffusion, y, t, y_hat, s)
+        y = step_back(y, t, y_hat)
         if eta and step:
             y = y + pick(s, t, y) * torch.empty_like(y).normal_(generator=generator)
     return y
@@ -55,13 +61,14 @@ def ddim(
 def dpm(predictor: Predictor, diffusion: Diffusion, y: Tensor) -> Tensor:
     """As `ddim` without noise, but of second order. The first and the last step are DDIM's."""
     log_snr, before = diffusion.alpha_bar.logit().tolist(), None
+    step_back = _ddim_stepper(diffusion)
     for step in reversed(range(len(diffusion))):
         t, y_hat, _ = _predict(predictor, diffusion, y, step)
         midway = y_hat
         if before is not None and step:
             ratio = (log_snr[step - 1] - log_snr[step]) / (log_snr[step] - log_snr[step + 1])
             midway = y_hat + ratio / 2 * (y_hat - before)
-        y, before = _ddim_step(diffusion, y, t, midway), y_hat
+        y, before = step_back(y, t, midway), y_hat
     return y
 
 # %% ../../../nbs/recipes/segmentation/05_sampling.ipynb #d68e14ec
