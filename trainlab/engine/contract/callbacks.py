@@ -128,6 +128,7 @@ class PatientCallback(Callback):
         raise NotImplementedError
 
     def after_validation(self, training: Training) -> None:
+        """Compare the new score with the best, and call `act` if the patience has run out."""
         monitor = self.monitor
         if monitor is None or monitor == monitored_name(training.monitor):
             monitor = training.monitor  # with its "max:", if it has one
@@ -147,9 +148,11 @@ class PatientCallback(Callback):
             self.act(training, f"{name} had no new best in {validations}")
 
     def state_dict(self) -> dict[str, Any]:
+        """The metric that is followed, its best score, and the number of validations that have been waited."""
         return {"followed": self.followed, "best": self.best, "waited": self.waited}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take back what `state_dict` gave. An empty `state` starts the count afresh."""
         self.followed = state.get("followed")
         self.best = state.get("best", math.inf)
         self.waited = state.get("waited", 0)
@@ -167,6 +170,7 @@ class EarlyStopping(PatientCallback):
         super().__init__(patience, monitor, min_delta)
 
     def act(self, training: Training, why: str) -> None:
+        """End the run, with `why` in its `reason`."""
         training.stop(f"early stopping: {why}")
 
 
@@ -187,6 +191,7 @@ class Plateau(PatientCallback):
         super().__init__(patience, monitor, min_delta)
 
     def act(self, training: Training, why: str) -> None:
+        """Multiply the learning rate by `factor`, down to `min_lr` at the least, and begin to wait afresh."""
         self.waited = 0
         if training.lr > self.min_lr:
             training.set(lr=max(training.lr * self.factor, self.min_lr))

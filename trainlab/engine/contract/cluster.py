@@ -64,7 +64,10 @@ class Slurm:
         self.options = {name: _checked_option(name, value) for name, value in wanted.items()}
 
     def count_processes(self, asked: int) -> int:
-        """One for each GPU. Without GPUs it is one for each node, unless `fit` was `asked` for more."""
+        """The number of processes of the job, where `asked` is the `processes` that `fit` was given.
+
+        There is one for each GPU. Without GPUs there is one for each node, unless more were asked for.
+        """
         total = self.nodes * max(1, self.gpus_per_node)
         if asked in (1, total):
             return total
@@ -73,7 +76,11 @@ class Slurm:
         return asked
 
     def sbatch_options(self, workers: int) -> dict[str, Any]:
-        """Each node runs one task, which starts its ranks. Slurm would give such a task a single core."""
+        """The options of `sbatch` by name, for a job in which each rank has so many data `workers`.
+
+        Each node runs one task, which starts its ranks. Slurm would give such a task a single core, so a job with GPUs
+        asks for a core for each rank and each worker.
+        """
         options: dict[str, Any] = {"nodes": self.nodes, "ntasks_per_node": 1, "time": self.minutes}
         if self.gpus_per_node and "gres" not in self.options:
             options["gpus_per_node"] = self.gpus_per_node

@@ -123,6 +123,7 @@ class Preview:
     suffix: ClassVar[str]
 
     def save(self, path: Path) -> None:
+        """Write the preview to the file `path`, whose name should end with `suffix`."""
         raise NotImplementedError
 
 
@@ -136,6 +137,7 @@ class Image(Preview):
     suffix = ".png"
 
     def picture(self) -> PIL.Image.Image:
+        """The picture or the grid as one PIL image. A pyplot figure is closed once it is drawn."""
         if isinstance(self.data, PIL.Image.Image):
             return self.data.convert("RGBA")
         if (figure := _figure_of(self.data)) is not None:
@@ -151,6 +153,7 @@ class Image(Preview):
         return PIL.Image.fromarray(grid(pictures, self.columns))
 
     def save(self, path: Path) -> None:
+        """Write the picture to `path`, whose suffix chooses the format."""
         if hasattr(self.data, "savefig"):  # the path's suffix chooses the format
             self.data.savefig(path, bbox_inches="tight")
         else:
@@ -166,7 +169,7 @@ class Mel(Preview):
     suffix = ".png"
 
     def picture(self) -> PIL.Image.Image:
-        """Each bin and frame is a square of pixels, so that a short clip is not tiny."""
+        """The spectrogram as a PIL image. Each value is a square of pixels, so that a short clip is not tiny."""
         from matplotlib.cm import ScalarMappable
         from matplotlib.colors import Normalize
 
@@ -179,6 +182,7 @@ class Mel(Preview):
         return PIL.Image.fromarray(colours.repeat(side, axis=0).repeat(side, axis=1))
 
     def save(self, path: Path) -> None:
+        """Write the picture of the spectrogram to `path`, whose suffix chooses the format."""
         self.picture().save(path)
 
 
@@ -190,6 +194,7 @@ class Audio(Preview):
     suffix = ".wav"
 
     def save(self, path: Path) -> None:
+        """Write the sound to `path` as a 16-bit WAV file. Values outside [-1, 1] are clipped."""
         sound = np.atleast_2d(_array(self.data))
         if sound.ndim != 2 or len(sound) > 2:
             raise ValueError(f"tl.Audio got shape {sound.shape}. Give (samples,), or (channels, samples) in stereo.")
@@ -225,6 +230,7 @@ class Text(Preview):
         return "".join(text for text, _ in self.spans())
 
     def save(self, path: Path) -> None:
+        """Write the plain text to `path` in UTF-8, and any colours to a `.json` file beside it."""
         path.write_text(self.plain(), encoding="utf-8", errors="replace")
         if any(colour for _, colour in self.spans()):
             path.with_suffix(".json").write_text(json.dumps(self.spans()))
@@ -240,6 +246,7 @@ class Video(Preview):
     suffix = ".gif"
 
     def save(self, path: Path) -> None:
+        """Write the frames to `path` as an animation that loops at `fps` frames a second."""
         span = span_of(frames := _array(self.data), self.span)
         first, *rest = (PIL.Image.fromarray(to_pixels(frame, span)) for frame in frames)
         first.save(path, save_all=True, append_images=rest, duration=round(1000 / self.fps), loop=0)
@@ -303,9 +310,11 @@ class Histogram(Preview):
         return _draw_and_close(figure)
 
     def picture(self) -> PIL.Image.Image:
+        """The chart as a PIL image, with the number, mean and standard deviation of the values as its title."""
         return self._draw(*self._count())
 
     def save(self, path: Path) -> None:
+        """Write the chart to `path`, and the counts and the edges of the bins to a `.json` file beside it."""
         counts, edges, summary = self._count()
         self._draw(counts, edges, summary).save(path)
         path.with_suffix(".json").write_text(json.dumps({"counts": counts.tolist(), "edges": edges.tolist()}))
@@ -372,6 +381,7 @@ class Table(Preview):
         }
 
     def save(self, path: Path) -> None:
+        """Write the first 100 rows and 20 columns to `path` as JSON, with a note if any were left out."""
         path.write_text(json.dumps(self._content))
 
 

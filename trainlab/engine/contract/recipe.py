@@ -74,10 +74,12 @@ class Phase:
 
     @property
     def optimizers(self) -> list[Optimizer]:
+        """The phase's optimisers as a list, also if there is only one."""
         return list(self.optimizer) if isinstance(self.optimizer, Sequence) else [self.optimizer]
 
     @property
     def schedulers(self) -> list[LRScheduler]:
+        """The phase's schedulers as a list, which is empty if it has none."""
         if self.scheduler is None:
             return []
         return list(self.scheduler) if isinstance(self.scheduler, Sequence) else [self.scheduler]

@@ -36,7 +36,7 @@ class Experiment(Setup):
         checked_job(self.recipe, self.train, self.valid, with_defaults(**self.arguments(**changes)))
 
     def arguments(self, **changes: Any) -> dict[str, Any]:
-        """The settings under `changes`. Giving `steps` or `epochs` replaces either."""
+        """The arguments for `tl.fit`: the settings, overridden by `changes`. `steps` or `epochs` replaces either."""
         return with_changes(self.settings, changes, with_defaults(**self.settings | changes))
 
 # %% ../../../nbs/engine/session/09_experiment.ipynb #26407619
@@ -45,7 +45,11 @@ _OVERWRITING = ".overwriting.json"
 
 @dataclass
 class Stages:
-    """`makers` build each stage's experiment from the run before it, or None for the first."""
+    """Experiments that are trained one after another, each starting from the weights of the one before.
+
+    `makers` has a function for each stage, by its name. That function is given the run of the stage before, or None
+    in the first stage, and returns an `Experiment`.
+    """
 
     makers: dict[str, Callable[[Run | None], Experiment]]
     settings: dict[str, Any] = field(default_factory=dict)  # arguments of `fit` for every stage

@@ -48,6 +48,7 @@ class RunRecords:
 
     @property
     def path(self) -> Path:
+        """The run's folder."""
         return self.directory.path
 
     def __fspath__(self) -> str:
@@ -113,6 +114,7 @@ class RunRecords:
 
     @property
     def settings(self) -> dict[str, Any]:
+        """The settings of `fit` that the run has recorded, such as `steps` and `lr`, by name."""
         return self.directory.record()["settings"]
 
     @property
@@ -174,6 +176,7 @@ class RunRecords:
 
     @property
     def preview_steps(self) -> list[int]:
+        """The steps that `previews` can give."""
         return list(step_folders(self.directory.media))
 
     def previews(self, step: int | None = None) -> list[SavedPreview]:

@@ -154,9 +154,11 @@ class FlowInOne(Recipe):
         return solve(velocity, start, steps, c.solver)
 
     def frozen_modules(self) -> Iterable[nn.Module]:
+        """The module that holds the embedder and the autoencoder, if the recipe has them."""
         return [] if self.frozen is None else [self.frozen]
 
     def save_assets(self, folder: Path) -> None:
+        """Write a fitted autoencoder into `folder`. Pretrained parts are loaded again by their names."""
         if self.frozen is not None:
             self.frozen.save(folder)
 

@@ -85,6 +85,7 @@ class Portrait(Recipe):
         return [Discriminator(c.critic_widths, c.image_size >> n, c.gain) for n in range(c.critic_scales)]
 
     def spectral_layers(self) -> list[Spectral]:
+        """The generator's `Spectral` layers, including those that were made plain."""
         return [layer for layer in self.generator.modules() if isinstance(layer, Spectral)]
 
     def helper(self, role: str) -> Any:
@@ -101,6 +102,7 @@ class Portrait(Recipe):
         return self.helpers[role]
 
     def frozen_modules(self) -> Iterable[nn.Module]:
+        """The module that holds the perceptual and the identity network, once they are loaded."""
         return [self.helpers]
 
     def networks(self) -> list[nn.Module]:
@@ -110,6 +112,7 @@ class Portrait(Recipe):
         return [] if self.config.stage == "meta" else [*parts, *self.critics]
 
     def save_assets(self, folder: Path) -> None:
+        """Write the landmarks' topology into `folder`."""
         self.topology.save(folder / "topology.npz")
 
     def load_assets(self, folder: Path) -> None:
@@ -121,6 +124,7 @@ class Portrait(Recipe):
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], assets: Path) -> Self:
+        """An untrained recipe from a saved `config`, with the topology in `assets`."""
         return cls(Config(**config), Topology.read(assets / "topology.npz"))
 
     def identify(self, pictures: Tensor) -> Tensor:
@@ -133,7 +137,7 @@ class Portrait(Recipe):
         return perceive(lambda level: network.states(level)[: None if layers is None else layers + 1], levels)
 
     def regions(self, landmarks: Tensor) -> tuple[Tensor, Tensor]:
-        """The masks of the eyes and of the mouth."""
+        """The masks of the eyes and of the mouth, for each face in a batch of `landmarks`."""
         if isinstance(self.generator, Generator):
             return self.generator.regions(landmarks)
         return regions(landmarks, self.topology, self.config.image_size, self.config.boxes)
@@ -181,7 +185,7 @@ class Portrait(Recipe):
         return terms
 
     def terms(self, batch: Batch) -> dict[str, Tensor]:
-        """One pass, and its `loss_terms`."""
+        """Run the generator on a batch of pairs, keep its pictures for `critic_loss`, and return the `loss_terms`."""
         prediction = self.outputs(batch)
         _shared()["result"] = prediction.result.detach()
         return self.loss_terms(batch, prediction)
@@ -219,6 +223,7 @@ class Portrait(Recipe):
         return phases | ({"critic": Phase(adam(self.critics.parameters()), critic_loss, clip)} if self.fights else {})
 
     def optimizers(self, lr: float) -> dict[str, Phase]:
+        """The `phases` of this stage at rate `lr`. In the `meta` stage, their losses are Reptile's."""
         self._warn_of_untrained()
         meta = self.config.stage == "meta"
         return self.phases(lr, self.loss, self.critic_reptile if meta else self.critic_loss)
@@ -307,6 +312,7 @@ class Portrait(Recipe):
         return {name: found[name].mean() for name in ("l1", "eye_error", "mouth_error")}
 
     def previews(self, batch: Batch) -> dict[str, Preview]:
+        """A sheet of `frames` with sources, targets and results, and a generated `clip`, from a few rows of `batch`."""
         rows, frames = (1, 2) if too_big_for_previews(self.generator) else (8, 10)
         few = {name: x[:rows, 0] if batch["picture"].ndim == 5 else x[:rows] for name, x in batch.items()}
         return previews_of(few, self.outputs(few), self.generate, self.topology, self.refines, frames)

@@ -120,6 +120,7 @@ class Segmentation(Recipe):
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], assets: Path) -> Self:
+        """An untrained recipe from a saved `config`. This recipe needs nothing from `assets`."""
         return cls(Config(**config))
 
     def build_schedule(self) -> Diffusion:
@@ -159,7 +160,11 @@ class Segmentation(Recipe):
     def predict(
         self, image: Tensor, y_t: Tensor, t: Tensor, label: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The raw output, the mask that it implies, and the variance value if that is learned."""
+        """The network's raw output, the mask that it implies, and the variance value if that is learned.
+
+        Each is (B, 1, H, W), like the noisy mask `y_t`. `image` is (B, C, H, W) and not yet standardised, `t` holds the
+        (B,) steps, and `label` the (B,) classes, if there are any.
+        """
         c = self.config
         if label is None and c.class_label is not None:
             label = torch.full_like(t, c.class_label, dtype=torch.long)
@@ -221,7 +226,7 @@ class Segmentation(Recipe):
         return torch.optim.AdamW(trained, lr, weight_decay=0, fused=True)
 
     def collate(self, items: list[dict[str, Any]]) -> dict[str, Any]:
-        """Cases may have different numbers of readers, so those stay a list."""
+        """Stack `items` into a batch. Cases may have different numbers of `readers`, so those stay a list."""
         batch = super().collate([{k: v for k, v in item.items() if k != "readers"} for item in items])
         return batch | ({"readers": [item["readers"] for item in items]} if "readers" in items[0] else {})
 

@@ -99,14 +99,17 @@ class TextParts(Recipe):
 
     @property
     def mode(self) -> Mode:
+        """The `Mode` that `build_mode` gives."""
         return self.build_mode()
 
     @property
     def alpha(self) -> Schedule:
+        """The schedule of insertions that `build_insert_schedule` gives."""
         return self.build_insert_schedule()
 
     @property
     def beta(self) -> Schedule:
+        """The schedule of unmasking that `build_schedule` gives."""
         return self.build_schedule()
 
     def check_network(self) -> None:
@@ -211,6 +214,7 @@ class TextObjective(TextTerms):
         return Batch(tokens=torch.from_numpy(tokens), lengths=torch.tensor(lengths))
 
     def optimizers(self, lr: float) -> torch.optim.Optimizer:
+        """Muon or AdamW at rate `lr`, as the config says, with the config's weight decay."""
         if self.config.optimizer == "muon":
             return Muon(self.parameters(), lr, hidden_matrices(self), weight_decay=self.config.weight_decay)
         return torch.optim.AdamW(self.parameters(), lr, weight_decay=self.config.weight_decay, fused=True)
@@ -258,6 +262,7 @@ class TextObjective(TextTerms):
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], assets: Path) -> Self:
+        """An untrained recipe from a saved `config`, with the tokeniser and the counts of lengths in `assets`."""
         made = cls(Config(**config), load_tokenizer(assets / "tokenizer"))
         made.length_counts.copy_(torch.tensor(read_json(assets / "lengths.json")))
         return made
