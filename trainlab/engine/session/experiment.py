@@ -6,7 +6,6 @@
 __all__ = ['Experiment', 'Stages']
 
 # %% ../../../nbs/engine/session/09_experiment.ipynb #13fee590
-import os
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -16,7 +15,7 @@ from typing import Any
 
 from ..base.config import in_seconds, say
 from ..base.devices import using
-from ..base.files import glimpse, read_json, write_json
+from ..base.files import Location, glimpse, read_json, write_json
 from ..base.processes import Group, devices_here, launched_together
 from .arguments import Setup, checked_job, with_changes
 from .fit import fit, with_defaults
@@ -37,7 +36,7 @@ class Experiment(Setup):
         checked_job(self.recipe, self.train, self.valid, with_defaults(**self.arguments(**changes)))
 
     def arguments(self, **changes: Any) -> dict[str, Any]:
-        """The settings under `changes`. Giving `steps` or `epochs` replaces either."""
+        """The arguments for `tl.fit`: the settings, overridden by `changes`. `steps` or `epochs` replaces either."""
         return with_changes(self.settings, changes, with_defaults(**self.settings | changes))
 
 # %% ../../../nbs/engine/session/09_experiment.ipynb #26407619
@@ -46,7 +45,11 @@ _OVERWRITING = ".overwriting.json"
 
 @dataclass
 class Stages:
-    """`makers` build each stage's experiment from the run before it, or None for the first."""
+    """Experiments that are trained one after another, each starting from the weights of the one before.
+
+    `makers` has a function for each stage, by its name. That function is given the run of the stage before, or None
+    in the first stage, and returns an `Experiment`.
+    """
 
     makers: dict[str, Callable[[Run | None], Experiment]]
     settings: dict[str, Any] = field(default_factory=dict)  # arguments of `fit` for every stage
@@ -109,7 +112,7 @@ def _forget_later_stages(folders: list[Path]) -> None:
     note.unlink()
 
 
-def _start_of(folder: Path, before: Run, allow_changes: bool, group: Group) -> str | os.PathLike[str]:
+def _start_of(folder: Path, before: Run, allow_changes: bool, group: Group) -> Location:
     """A stage that has begun keeps the start that it recorded, so that the whole folder can be moved."""
     note = before.path / "handed-on.json"
     files = sorted(before.directory.checkpoints.glob(f"step-{before.step}/weights*.safetensors"))  # with any parts

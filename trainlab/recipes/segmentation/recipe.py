@@ -78,8 +78,8 @@ def _logs(terms: Mapping[str, Tensor], quarter: Tensor, weight: Tensor) -> dict[
     counts = weight @ quarters
     means = (table[:, :, None] * quarters).sum(dim=1) / counts
     logs: dict[str, Any] = dict(zip(terms, table.mean(dim=1), strict=True))
-    per_example = [(n, name) for n, (name, term) in enumerate(terms.items()) if term.ndim]
-    return logs | {f"{name}_q{q}": Loss(means[n, q], counts[q]) for n, name in per_example for q in range(4)}
+    with_rows = [(n, name) for n, (name, term) in enumerate(terms.items()) if term.ndim]
+    return logs | {f"{name}_q{q}": Loss(means[n, q], counts[q]) for n, name in with_rows for q in range(4)}
 
 # %% ../../../nbs/recipes/segmentation/09_recipe.ipynb #77fec224
 class Segmentation(Recipe):
@@ -115,14 +115,12 @@ class Segmentation(Recipe):
         super().__setattr__(name, value)
         if name == "diffusion":
             self.schedule_summary = f"{len(value)} steps, mean signal {value.alpha_bar.mean():.6g}"
-            times = getattr(self, "times", None)
-            if type(times) is DecisiveTimes:
-                self.times = DecisiveTimes(value).train(self.training)
-            elif type(times) is TimeSampler and times.timesteps != len(value):
-                self.times = TimeSampler(len(value), times.loss_aware).to(self.image_mean.device)
+            if isinstance(times := getattr(self, "times", None), TimeSampler):
+                times.use_schedule(value)
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], assets: Path) -> Self:
+        """An untrained recipe from a saved `config`. This recipe needs nothing from `assets`."""
         return cls(Config(**config))
 
     def build_schedule(self) -> Diffusion:
@@ -162,7 +160,11 @@ class Segmentation(Recipe):
     def predict(
         self, image: Tensor, y_t: Tensor, t: Tensor, label: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The raw output, the mask that it implies, and the variance value if that is learned."""
+        """The network's raw output, the mask that it implies, and the variance value if that is learned.
+
+        Each is (B, 1, H, W), like the noisy mask `y_t`. `image` is (B, C, H, W) and not yet standardised, `t` holds the
+        (B,) steps, and `label` the (B,) classes, if there are any.
+        """
         c = self.config
         if label is None and c.class_label is not None:
             label = torch.full_like(t, c.class_label, dtype=torch.long)
@@ -224,7 +226,7 @@ class Segmentation(Recipe):
         return torch.optim.AdamW(trained, lr, weight_decay=0, fused=True)
 
     def collate(self, items: list[dict[str, Any]]) -> dict[str, Any]:
-        """Cases may have different numbers of readers, so those stay a list."""
+        """Stack `items` into a batch. Cases may have different numbers of `readers`, so those stay a list."""
         batch = super().collate([{k: v for k, v in item.items() if k != "readers"} for item in items])
         return batch | ({"readers": [item["readers"] for item in items]} if "readers" in items[0] else {})
 
