@@ -31,9 +31,9 @@ HTML = {
     "html-math-method": "mathml",  # which browsers draw without a script
     "html-table-processing": "none",
     "tbl-colwidths": False,
-    "highlight-style": "a11y",
+    "highlight-style": "github",
     "toc": True,
-    "grid": {"sidebar-width": "290px", "body-width": "940px", "margin-width": "230px"},
+    "grid": {"sidebar-width": "290px", "body-width": "960px", "margin-width": "230px"},
 }
 
 

@@ -7,9 +7,10 @@ import ast
 import inspect
 import re
 import textwrap
+from collections.abc import Container
 from dataclasses import is_dataclass
 from importlib import import_module
-from types import ModuleType, NoneType, UnionType
+from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import nbformat
@@ -102,13 +103,17 @@ def place_of(thing: Any) -> str:
     return f"[{as_prose(notebook)}](../{notebook}#cell-{cell})"
 
 
-def entry(name: str, thing: Any, level: int = 2, prefix: str = "") -> str:
+def heading(level: int, name: str, anchor: str) -> str:
+    return f"{'#' * level} {as_prose(name)} {{#{anchor}}}"
+
+
+def entry(name: str, thing: Any, level: int, prefix: str) -> str:
     """The section on one function, class, method or property. Its anchor is `prefix` and `name` together."""
     meanings = meanings_of(thing)
     prose = [line for line in (inspect.getdoc(thing) or "").splitlines() if line.partition(": ")[0] not in meanings]
     parts = [
-        f"{'#' * level} {as_prose(name)} {{#{prefix}{name}}}",
-        fenced(signature_of(name.removeprefix("tl.") if level > 2 else name, thing, not meanings), "python"),
+        heading(level, name, prefix + name),
+        fenced(signature_of(name.rpartition(".")[2], thing, with_types=not meanings), "python"),
         as_prose("\n".join(prose)),
     ]
     if meanings:
@@ -116,7 +121,7 @@ def entry(name: str, thing: Any, level: int = 2, prefix: str = "") -> str:
             f"| `{argument_as_text(argument, with_type=True)}` | {as_prose(meanings.get(argument.name, ''))} |"
             for argument in arguments_of(thing)
         ]
-        parts.append("\n".join(["::: arguments", "| Argument | Meaning |", "|---|---|", *rows, ":::"]))
+        parts.append("\n".join(["| Argument | Meaning |", "|---|---|", *rows]))
     return "\n\n".join([*parts, f"[Defined in {place_of(thing)}]{{.defined-in}}"])
 
 
@@ -130,11 +135,24 @@ def members_of(cls: type) -> dict[str, Any]:
     }
 
 
-def entries(name: str, thing: Any, prefix: str = "", only: set[str] | None = None) -> list[str]:
+def entries(name: str, thing: Any, level: int = 2, prefix: str = "", only: Container[str] | None = None) -> list[str]:
     """The sections on `thing` and, for a class, on its members, or on those of them that are in `only`."""
     members = members_of(thing) if isinstance(thing, type) else {}
-    shown = [member for member in members if only is None or member in only]
-    return [entry(name, thing, 2, prefix), *(entry(f"{name}.{one}", members[one], 3, prefix) for one in shown)]
+    shown = {f"{name}.{member}": value for member, value in members.items() if only is None or member in only}
+    return [entry(name, thing, level, prefix), *(entry(*member, level + 1, prefix) for member in shown.items())]
+
+
+def by_module(names: dict[str, list[str]]) -> list[str]:
+    """A section for each module, with those of its `names`."""
+    parts = []
+    for module in names:
+        parts.append(heading(2, module, module))
+        for name in names[module]:
+            if callable(thing := getattr(import_module(module), name)):
+                parts += entries(name, thing, level=3, prefix=f"{module}.")
+            else:
+                parts += [heading(3, name, f"{module}.{name}"), fenced(f"{name} = {thing!r}", "python")]
+    return parts
 
 
 def top_level_page() -> list[str]:
@@ -147,25 +165,22 @@ def top_level_page() -> list[str]:
     ]
 
 
-def supported_blocks() -> dict[ModuleType, list[str]]:
+def supported_blocks() -> dict[str, list[str]]:
     """The names in the tables of docs/blocks.md, by module."""
     sections = re.split(r"^## ", (ROOT / "docs/blocks.md").read_text(encoding="utf-8"), flags=re.MULTILINE)[1:]
-    return {import_module(one.split("`")[1]): re.findall(r"^\| `(\w+)\(", one, flags=re.MULTILINE) for one in sections}
+    return {one.split("`")[1]: re.findall(r"^\| `(\w+)\(", one, flags=re.MULTILINE) for one in sections}
 
 
 def blocks_page() -> list[str]:
-    parts = ["# `trainlab.blocks`", "[Building blocks](../docs/blocks.md) shows a model that is made from these."]
-    for module, names in supported_blocks().items():
-        short = module.__name__.removeprefix("trainlab.blocks.")
-        for name in names:
-            parts += entries(f"{short}.{name}", getattr(module, name), prefix="trainlab.blocks.")
-    return parts
+    introduction = "[The manual](../docs/blocks.md) shows a model that is made from these."
+    return ["# `trainlab.blocks`", introduction, *by_module(supported_blocks())]
 
 
 def recipe_page(name: str) -> list[str]:
     builtin, prefix = BUILTINS[name], f"{name}."
     commands = builtin.module("commands")
-    replaceable = set(re.findall(r"`(?:recipe\.)?(\w+)[`(]", (ROOT / "docs/methods.md").read_text(encoding="utf-8")))
+    manual = (ROOT / "docs/methods.md").read_text(encoding="utf-8")  # it names the methods that a subclass may replace
+    replaceable = set(re.findall(r"`(?:recipe\.)?(\w+)[`(]", manual)) - set(COMMANDS)
     parts = [
         f"# `trainlab.recipes.{name}`",
         f"The functions are in the module `commands`, `Config` is in `config`, and `{builtin.class_name}` is in "
@@ -173,9 +188,9 @@ def recipe_page(name: str) -> list[str]:
         f"[command line](../docs/cli.md). The manual has [a page on this recipe](../docs/{name}.md), and says how to "
         "[replace the methods of its class](../docs/methods.md).",
     ]
-    parts += [entry(one, getattr(commands, one), prefix=prefix) for one in COMMANDS if hasattr(commands, one)]
-    parts += entries("Config", builtin.module("config").Config, prefix, only=set())
-    return parts + entries(builtin.class_name, builtin.recipe_class(), prefix, only=replaceable)
+    parts += [entry(one, getattr(commands, one), 2, prefix) for one in COMMANDS if hasattr(commands, one)]
+    parts += entries("Config", builtin.module("config").Config, prefix=prefix, only=())
+    return parts + entries(builtin.class_name, builtin.recipe_class(), prefix=prefix, only=replaceable)
 
 
 def imported_by_starters() -> list[tuple[str, str]]:
@@ -192,19 +207,12 @@ def imported_by_starters() -> list[tuple[str, str]]:
 def starters_page() -> list[str]:
     elsewhere = {*COMMANDS, "Config", *(builtin.class_name for builtin in BUILTINS.values())}
     elsewhere |= {name for names in supported_blocks().values() for name in names}
-    parts = [
-        "# What the starters import",
-        "The notebooks that `trainlab new` writes also import these names, from modules under `trainlab`.",
-    ]
+    names: dict[str, list[str]] = {}
     for module, name in imported_by_starters():
-        if name in elsewhere:
-            continue
-        thing, short = getattr(import_module(module), name), f"{module.removeprefix('trainlab.')}.{name}"
-        if callable(thing):
-            parts += entries(short, thing, prefix="trainlab.")
-        else:
-            parts += [f"## {as_prose(short)} {{#{module}.{name}}}", fenced(f"{name} = {thing!r}", "python")]
-    return parts
+        if name not in elsewhere:
+            names.setdefault(module, []).append(name)
+    introduction = "The notebooks that `trainlab new` writes also import these names."
+    return ["# What the starters import", introduction, *by_module(names)]
 
 
 def reference() -> dict[str, str]:
