@@ -33,6 +33,7 @@ HTML = {
     "tbl-colwidths": False,
     "highlight-style": "github",
     "toc": True,
+    "toc-depth": 4,
     "grid": {"sidebar-width": "290px", "body-width": "960px", "margin-width": "230px"},
 }
 
@@ -90,9 +91,10 @@ def write_sources(site: Path) -> None:
             write_page(site, name, f"# `{file.relative_to(ROOT)}`\n\n{listing}", waiting)
 
     contents = {"style": "docked", "collapse-level": 1, "contents": sidebar(list(pages))}
+    search = {"show-item-context": "parent"}  # since several chapters have pages of the same title
     config = {
         "project": {"type": "website", "output-dir": "_site"},
-        "website": {"title": "trainlab", "search": True, "page-navigation": True, "sidebar": contents},
+        "website": {"title": "trainlab", "search": search, "page-navigation": True, "sidebar": contents},
         "format": {"html": HTML},
     }
     (site / "_quarto.yml").write_text(yaml.safe_dump(config, sort_keys=False))

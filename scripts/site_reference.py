@@ -1,28 +1,24 @@
-"""The site's reference: the signature and the docstring of each name that stays compatible, and where it is defined.
+"""The site's reference: the signature and the docstring of each public name, and where it is defined.
 
-The names are those of "What stays compatible" in docs/install.md.
+The names are those of tests/public.json, which records what stays compatible.
 """
 
-import ast
 import inspect
+import json
 import re
 import textwrap
-from collections.abc import Container
-from dataclasses import is_dataclass
-from importlib import import_module
+from pkgutil import resolve_name
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
-import nbformat
-from outputs import ROOT, code_cells
+from outputs import ROOT
 from site_notebooks import fenced
 
-import trainlab as tl
 from trainlab.builtin import BUILTINS
 from trainlab.cli.options import options_of
 
-COMMANDS = ("experiment", "check", "prepare", "evaluate", "sample")
-LINE_LENGTH = 88
+LINE_LENGTH = 100
+FIRST_MODULES = ("commands", "config", "recipe")  # of a recipe
 
 
 def as_prose(text: str) -> str:
@@ -82,18 +78,19 @@ def signature_of(name: str, thing: Any, with_types: bool) -> str:
     return "\n".join([start, *(f"    {line}" for line in lines), end])
 
 
-def our_classes(cls: type) -> list[type]:
-    return [base for base in cls.__mro__ if base.__module__.startswith("trainlab.")]
+def comments_in(cls: type) -> dict[str, str]:
+    """The comment after each field or attribute of a class, and of its bases in trainlab."""
+    sources = (inspect.getsource(base) for base in reversed(cls.__mro__) if base.__module__.startswith("trainlab."))
+    return dict(re.findall(r"^    (\w+)(?::| =) .*?  # (.*)", "".join(sources), flags=re.MULTILINE))
 
 
 def meanings_of(thing: Any) -> dict[str, str]:
     """What is said of each argument: on a line `name: …` of the docstring, or in a comment after a field."""
-    if isinstance(thing, property) or not arguments_of(thing):
+    if isinstance(thing, property) or not (arguments := arguments_of(thing)):
         return {}
-    meanings = {}
-    for base in reversed(our_classes(thing)) if is_dataclass(thing) else ():
-        meanings |= re.findall(r"^    ([a-z]\w*): .*?  # (.*)", inspect.getsource(base), flags=re.MULTILINE)
-    return meanings | {name: option.help for name, option in options_of(thing).items() if option.help}
+    said = comments_in(thing) if isinstance(thing, type) else {}
+    said |= {name: option.help for name, option in options_of(thing).items() if option.help}
+    return {argument.name: said[argument.name] for argument in arguments if argument.name in said}
 
 
 def place_of(thing: Any) -> str:
@@ -103,120 +100,104 @@ def place_of(thing: Any) -> str:
     return f"[{as_prose(notebook)}](../{notebook}#cell-{cell})"
 
 
-def heading(level: int, name: str, anchor: str) -> str:
-    return f"{'#' * level} {as_prose(name)} {{#{anchor}}}"
-
-
-def entry(name: str, thing: Any, level: int, prefix: str) -> str:
-    """The section on one function, class, method or property. Its anchor is `prefix` and `name` together."""
+def description_of(name: str, thing: Any) -> list[str]:
+    """The paragraphs on a function, a class, a method or a property."""
     meanings = meanings_of(thing)
     prose = [line for line in (inspect.getdoc(thing) or "").splitlines() if line.partition(": ")[0] not in meanings]
-    parts = [
-        heading(level, name, prefix + name),
-        fenced(signature_of(name.rpartition(".")[2], thing, with_types=not meanings), "python"),
-        as_prose("\n".join(prose)),
-    ]
+    parts = [fenced(signature_of(name, thing, with_types=not meanings), "python"), as_prose("\n".join(prose))]
     if meanings:
         rows = [
             f"| `{argument_as_text(argument, with_type=True)}` | {as_prose(meanings.get(argument.name, ''))} |"
             for argument in arguments_of(thing)
         ]
         parts.append("\n".join(["| Argument | Meaning |", "|---|---|", *rows]))
-    return "\n\n".join([*parts, f"[Defined in {place_of(thing)}]{{.defined-in}}"])
+    return [*parts, f"[Defined in {place_of(thing)}]{{.defined-in}}"]
 
 
-def members_of(cls: type) -> dict[str, Any]:
-    """The public methods and properties that trainlab gives a class, its own before the inherited ones."""
-    return {
-        name: getattr(cls, name)
-        for base in our_classes(cls)
-        for name, value in vars(base).items()
-        if name[0] != "_" and (isinstance(value, property) or inspect.isroutine(value))
-    }
+def find(name: str) -> Any:
+    return resolve_name(re.sub(r"^tl\b", "trainlab", name))
 
 
-def entries(name: str, thing: Any, level: int = 2, prefix: str = "", only: Container[str] | None = None) -> list[str]:
-    """The sections on `thing` and, for a class, on its members, or on those of them that are in `only`."""
-    members = members_of(thing) if isinstance(thing, type) else {}
-    shown = {f"{name}.{member}": value for member, value in members.items() if only is None or member in only}
-    return [entry(name, thing, level, prefix), *(entry(*member, level + 1, prefix) for member in shown.items())]
+def entry(name: str, title: str, level: int) -> list[str]:
+    """The section on a public name, which is also its anchor."""
+    owner, _, last = name.rpartition(".")
+    heading = f"{'#' * level} {as_prose(title)} {{#{name}}}"
+    if callable(thing := find(name)) or isinstance(thing, property):
+        return [heading, *description_of(last, thing)]
+    comment = comments_in(find(owner)).get(last, "") if isinstance(find(owner), type) else ""
+    return [heading, fenced(f"{last} = {thing!r}" + f"  # {comment}" * bool(comment), "python")]
 
 
-def by_module(names: dict[str, list[str]]) -> list[str]:
-    """A section for each module, with those of its `names`."""
-    parts = []
-    for module in names:
-        parts.append(heading(2, module, module))
-        for name in names[module]:
-            if callable(thing := getattr(import_module(module), name)):
-                parts += entries(name, thing, level=3, prefix=f"{module}.")
-            else:
-                parts += [heading(3, name, f"{module}.{name}"), fenced(f"{name} = {thing!r}", "python")]
-    return parts
+def public_names() -> list[str]:
+    """The recorded names that can be imported. The record also has flags, presets and the fields of results."""
+    recorded = json.loads((ROOT / "tests/public.json").read_bytes())
+    names = (name for name in recorded if re.fullmatch(r"[\w.]+", name))
+    in_full = (re.sub(rf"^({'|'.join(BUILTINS)})\.", r"trainlab.recipes.\1.commands.", name) for name in names)
+    return sorted(in_full, key=str.lower)
 
 
-def top_level_page() -> list[str]:
-    names = sorted((name for name in dir(tl) if name[0] != "_"), key=str.lower)
-    return [
+def module_of(name: str) -> str:
+    return name if inspect.ismodule(find(name)) else module_of(name.rpartition(".")[0])
+
+
+def top_level_page(names: list[str]) -> list[str]:
+    parts = [
         "# The names under `tl`",
         "These are there after `import trainlab as tl`. Like all names of this reference, they "
         "[stay compatible](../docs/install.md#what-stays-compatible).",
-        *(section for name in names for section in entries(f"tl.{name}", getattr(tl, name))),
     ]
+    for name in names:
+        parts += entry(name, name, level=1 + name.count("."))
+    return parts
 
 
-def supported_blocks() -> dict[str, list[str]]:
-    """The names in the tables of docs/blocks.md, by module."""
-    sections = re.split(r"^## ", (ROOT / "docs/blocks.md").read_text(encoding="utf-8"), flags=re.MULTILINE)[1:]
-    return {one.split("`")[1]: re.findall(r"^\| `(\w+)\(", one, flags=re.MULTILINE) for one in sections}
+def package_page(package: str, names: list[str]) -> list[str]:
+    """A section for each module, with its `names`."""
+    parts = [f"# `{package}`"]
+    if (recipe := package.removeprefix("trainlab.recipes.")) in BUILTINS:
+        parts.append(
+            f"The manual has [a page on this recipe](../docs/{recipe}.md), and says how to "
+            "[replace the methods of its class](../docs/methods.md). The arguments of the `commands` and the fields "
+            "of `Config` are also flags of the [command line](../docs/cli.md)."
+        )
+    modules = {module_of(name) for name in names}
+    for module in sorted(modules, key=lambda module: (module.rpartition(".")[2] not in FIRST_MODULES, module)):
+        parts += [f"## {as_prose(module.removeprefix(f'{package}.'))} {{#{module}}}", as_prose(find(module).__doc__)]
+        for name in (name for name in names if module_of(name) == module):
+            is_member = name.rpartition(".")[0] in names
+            parts += entry(name, name.removeprefix(f"{module}."), level=4 if is_member else 3)
+    return parts
 
 
-def blocks_page() -> list[str]:
-    introduction = "[The manual](../docs/blocks.md) shows a model that is made from these."
-    return ["# `trainlab.blocks`", introduction, *by_module(supported_blocks())]
-
-
-def recipe_page(name: str) -> list[str]:
-    builtin, prefix = BUILTINS[name], f"{name}."
-    commands = builtin.module("commands")
-    manual = (ROOT / "docs/methods.md").read_text(encoding="utf-8")  # it names the methods that a subclass may replace
-    replaceable = set(re.findall(r"`(?:recipe\.)?(\w+)[`(]", manual)) - set(COMMANDS)
+def results_page() -> list[str]:
+    """The classes that a user's code is handed, found through the annotations of the functions that hand them over."""
+    places = {
+        f"What `{name}` returns": (name, "return") for name in ("tl.progress", "tl.Run.previews", "tl.Run.replay")
+    }
+    for recipe, builtin in BUILTINS.items():
+        method = f"trainlab.recipes.{recipe}.recipe.{builtin.class_name}.loss_terms"
+        places[f"The `prediction` of the {recipe} recipe"] = (method, "prediction")
     parts = [
-        f"# `trainlab.recipes.{name}`",
-        f"The functions are in the module `commands`, `Config` is in `config`, and `{builtin.class_name}` is in "
-        f"`recipe`. The arguments of the functions and the fields of `Config` are also flags of the "
-        f"[command line](../docs/cli.md). The manual has [a page on this recipe](../docs/{name}.md), and says how to "
-        "[replace the methods of its class](../docs/methods.md).",
+        "# Results and predictions",
+        "The fields of these classes stay compatible. Their names and modules may not.",
     ]
-    parts += [entry(one, getattr(commands, one), 2, prefix) for one in COMMANDS if hasattr(commands, one)]
-    parts += entries("Config", builtin.module("config").Config, prefix=prefix, only=())
-    return parts + entries(builtin.class_name, builtin.recipe_class(), prefix=prefix, only=replaceable)
-
-
-def imported_by_starters() -> list[tuple[str, str]]:
-    """The module and the name of all that the notebooks of `trainlab new` import from trainlab's modules."""
-    found = set()
-    for file in ROOT.glob("nbs/experiments/*.ipynb"):
-        source = "\n".join(cell.source for cell in code_cells(nbformat.read(file, 4)))
-        for line in re.findall(r"^from trainlab\.\S+ import (?:\([^)]*\)|.*)", source, flags=re.MULTILINE):
-            statement = ast.parse(line).body[0]
-            found |= {(statement.module, alias.name) for alias in statement.names}
-    return sorted(found)
-
-
-def starters_page() -> list[str]:
-    elsewhere = {*COMMANDS, "Config", *(builtin.class_name for builtin in BUILTINS.values())}
-    elsewhere |= {name for names in supported_blocks().values() for name in names}
-    names: dict[str, list[str]] = {}
-    for module, name in imported_by_starters():
-        if name not in elsewhere:
-            names.setdefault(module, []).append(name)
-    introduction = "The notebooks that `trainlab new` writes also import these names."
-    return ["# What the starters import", introduction, *by_module(names)]
+    for title, (function, argument) in places.items():
+        kind = get_type_hints(find(function))[argument]
+        cls = (get_args(kind) or [kind])[0]  # of `list[X]` or `X | None`
+        parts += [f"## {title}", *description_of(cls.__name__, cls)]
+        for name, value in vars(cls).items():
+            if name[0] != "_" and isinstance(value, property):
+                parts += [f"### {as_prose(name)}", *description_of(name, value)]
+    return parts
 
 
 def reference() -> dict[str, str]:
     """The pages in order, by their path in the site."""
-    recipes = {name: recipe_page(name) for name in BUILTINS}
-    pages = {"tl": top_level_page(), "blocks": blocks_page(), **recipes, "starters": starters_page()}
+    packages: dict[str, list[str]] = {"tl": [], "trainlab.blocks": []}
+    packages |= {f"trainlab.recipes.{recipe}": [] for recipe in BUILTINS}
+    for name in public_names():
+        packages.setdefault(re.match(r"tl|trainlab\.(recipes\.)?\w+", name)[0], []).append(name)
+    pages = {"tl": top_level_page(packages.pop("tl"))}
+    pages |= {package.rpartition(".")[2]: package_page(package, names) for package, names in packages.items()}
+    pages["results"] = results_page()
     return {f"reference/{name}.md": "\n\n".join(parts) for name, parts in pages.items()}

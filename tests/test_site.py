@@ -55,9 +55,14 @@ def test_the_sidebar_holds_every_notebook_and_page_once(site):
 
 def test_each_public_name_has_an_entry(site):
     recorded = json.loads((ROOT / "tests/public.json").read_text())
-    names = {name for name in recorded if " " not in name}  # the others are verbs of the command
-    names |= {"speech.Config", "speech.Speech", "text.TextModel.build_mode", "trainlab.lab.report.report"}
-    assert names - {anchor for page in site.glob("reference/*.md") for anchor in anchors_of(page)} == set()
+    anchors = {anchor for page in site.glob("reference/*.md") for anchor in anchors_of(page)}
+    anchors |= {anchor.removeprefix("trainlab.recipes.").replace(".commands.", ".") for anchor in anchors}
+    results = (site / "reference/results.md").read_text()
+    for name in recorded:
+        if field := re.search(r"(?:\(\)|'s prediction)\.(\w+)", name):
+            assert re.search(rf"\b{field[1]}: ", results), name
+        elif " " not in name:  # the others are verbs and presets
+            assert name in anchors
 
 
 def test_an_entry_explains_the_arguments_and_leads_to_the_definition(site):
