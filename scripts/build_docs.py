@@ -26,8 +26,7 @@ HTML = {
     "theme": {"light": ["cosmo", "site.scss"], "dark": ["darkly", "site.scss"]},
     "respect-user-color-scheme": True,
     # The pages are written for GitHub and Jupyter, so their lists, anchors and punctuation are read in that way.
-    "from": "markdown+gfm_auto_identifiers+lists_without_preceding_blankline"
-    "-citations-smart-subscript-superscript-implicit_figures",
+    "from": "markdown+gfm_auto_identifiers+lists_without_preceding_blankline-citations-smart-subscript-superscript",
     "html-math-method": "mathml",  # which browsers draw without a script
     "html-table-processing": "none",
     "tbl-colwidths": False,
@@ -92,8 +91,9 @@ def write_sources(site: Path) -> None:
 
     contents = {"style": "docked", "collapse-level": 1, "contents": sidebar(list(pages))}
     search = {"show-item-context": "parent"}  # since several chapters have pages of the same title
+    written = sorted(page.relative_to(site).as_posix() for page in site.rglob("*.md"))  # also those in hidden folders
     config = {
-        "project": {"type": "website", "output-dir": "_site"},
+        "project": {"type": "website", "output-dir": "_site", "render": written},
         "website": {"title": "trainlab", "search": search, "page-navigation": True, "sidebar": contents},
         "format": {"html": HTML},
     }
