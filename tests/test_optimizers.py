@@ -128,3 +128,13 @@ def sgd(recipe):
 def test_what_could_not_work_is_refused(tmp_path, build, message):
     with pytest.raises((ValueError, TypeError), match=message):
         tl.fit(Fitting(build), DATA, out=tmp_path, steps=2)
+
+
+def test_a_scheduler_that_is_built_and_dropped_never_passes_in_silence(tmp_path):
+    def dropping(scheduler, **options):
+        return Fitting(lambda recipe, lr: scheduler(sgd(recipe), **options).optimizer)
+
+    with pytest.raises(ValueError, match="its first rate would hold"):
+        tl.fit(dropping(schedulers.LinearLR), DATA, out=tmp_path / "warmup", steps=2)
+    with pytest.warns(UserWarning, match="neither steps nor saves it"):
+        tl.fit(dropping(schedulers.CosineAnnealingLR, T_max=2), DATA, out=tmp_path / "cosine", steps=2)

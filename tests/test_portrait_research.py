@@ -303,6 +303,8 @@ def test_an_import_samples_scores_and_fine_tunes(original, topology, data, tmp_p
     assert (later.flow_grid, later.boxes, later.image_size) == ("corners", "exact", 32)
     with pytest.raises(ValueError, match="Leave image_size out"):
         experiment(data, init_from=export, image_size=64)
+    with pytest.raises(ValueError, match="Leave motion_size out"):
+        experiment(data, init_from=export, motion_size=64)
     with pytest.raises(ValueError, match="trainlab import portrait"):
         experiment(data, init_from=file)
 

@@ -131,6 +131,24 @@ def test_more_steps_stretch_the_schedule_and_fewer_train_nothing(tmp_path, capsy
     assert run.history["train/lr"].tolist() == [1, 0.75, 0.5, 0.25, 0.5, 0.375, 0.25, 0.125]
 
 
+def test_a_schedule_that_holds_is_said_to_stretch_too(tmp_path, capsys):
+    for steps in (4, 8):
+        tl.fit(Denoiser(), Points(), out=tmp_path, steps=steps, schedule="hold")
+    assert "the hold schedule is stretched" in capsys.readouterr().out
+
+
+def test_a_constant_that_was_edited_is_reported_but_not_one_that_was_rounded_differently(tmp_path, recwarn):
+    def warnings_with(constant, steps):
+        recipe = Denoiser()
+        recipe.register_buffer("constant", torch.tensor(constant))
+        tl.fit(recipe, Points(), out=tmp_path, steps=steps)
+        return [warning for warning in recwarn if "differs from the checkpoint's" in str(warning.message)]
+
+    assert not warnings_with([1.0, 1e-4], steps=2)
+    assert not warnings_with([1.0, 1e-4 + 1e-7], steps=3)
+    assert warnings_with([1.0, 2e-4], steps=4)
+
+
 def test_a_failure_is_raised_as_it_is_and_the_same_call_resumes(tmp_path, monkeypatch):
     class Fragile(Denoiser):
         def loss(self, batch):

@@ -358,6 +358,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
             'trainlab.cli.starters': { 'trainlab.cli.starters._check_name': ('cli/starters.html#_check_name', 'trainlab/cli/starters.py'),
                                        'trainlab.cli.starters._is_installed': ( 'cli/starters.html#_is_installed',
                                                                                 'trainlab/cli/starters.py'),
+                                       'trainlab.cli.starters._written_out': ('cli/starters.html#_written_out', 'trainlab/cli/starters.py'),
+                                       'trainlab.cli.starters.clean_copy': ('cli/starters.html#clean_copy', 'trainlab/cli/starters.py'),
                                        'trainlab.cli.starters.new': ('cli/starters.html#new', 'trainlab/cli/starters.py'),
                                        'trainlab.cli.starters.starters': ('cli/starters.html#starters', 'trainlab/cli/starters.py'),
                                        'trainlab.cli.starters.template': ('cli/starters.html#template', 'trainlab/cli/starters.py'),

@@ -118,7 +118,7 @@ def _check_lockstep(job: Job) -> None:
     if settings.auto_micro_batch:
         raise ValueError(f"{why}, so one cannot start a step again without the others. Give micro_batch as a number.")
     if settings.shard and len(phases := phases_of(job.recipe, settings.lr)) > 1:
-        raise ValueError(f"shard=True takes one optimiser, and the recipe has {', '.join(phases)}. Leave it out.")
+        raise ValueError(f"shard=True takes one phase, and the recipe has {', '.join(phases)}. Leave it out.")
 
 
 def _take_loaders_settings(train: Source, given: dict[str, Any]) -> None:

@@ -183,7 +183,7 @@ class _Checks:
     def overfitting(self) -> str:
         """The same few examples with the same noise, at the given rate and, if that is slow, at ten times as much."""
         if len(self.trainer.phases) > 1:
-            return "not tried, since several optimisers may be working against each other"
+            return "not tried, since several phases may be working against each other"
         recipe = self.job.recipe if self.untouched is None else private_copy(self.untouched)
         settings = self.job.settings
         batch, deadline, losses = next(self.stream), time.monotonic() + self.seconds, list[float]()

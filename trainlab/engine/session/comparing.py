@@ -157,10 +157,18 @@ def _other_constants(job: Job, struck: list[str]) -> list[str]:
     for name, tensor in own_state(job.recipe, keep_vars=True).items():
         is_constant = is_ordinary(tensor) and not tensor.requires_grad and f"values of {name}" not in struck
         if is_constant and layout_of(tensor) == layout_of(saved.get(name)):
-            ours, theirs = tensor.cpu(), saved[name]
-            if not (torch.equal(ours, theirs) or torch.allclose(ours.cdouble(), theirs.cdouble(), equal_nan=True)):
+            if not _same_but_for_rounding(tensor.cpu(), saved[name]):
                 names.append(name)
     return names
+
+
+def _same_but_for_rounding(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+    """Another processor draws the same random numbers with other rounding, which is large beside the smallest."""
+    if torch.equal(ours, theirs):
+        return True
+    ours, theirs = ours.cdouble(), theirs.cdouble()
+    largest = theirs.abs().nan_to_num(posinf=0).max().item()
+    return torch.allclose(ours, theirs, atol=1e-6 * largest, equal_nan=True)
 
 
 def other_data(job: Job, earlier: Mapping[str, Any]) -> set[str]:

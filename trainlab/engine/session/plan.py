@@ -218,7 +218,7 @@ def _resume(job: Job, plan: Plan, old_steps: int) -> None:
         plan.messages.append("No step is left to train, so its weights are from before your changes.")
     if steps != old_steps:
         verb, fitted = ("Extending", "stretched") if steps > old_steps else ("Shortening", "compressed")
-        decays = isinstance(schedule, str) and schedule.startswith(("linear", "cosine"))
+        decays = isinstance(schedule, str) and schedule.startswith(("linear", "cosine", "hold"))
         effect = f"; the {schedule} schedule is {fitted} to the new total" if decays else ""
         plan.messages.append(f"{verb} it from {old_steps} to {steps} steps{effect}.")
         plan.changes.append(Change("steps", str(old_steps), str(steps)))

@@ -289,6 +289,17 @@ class Optimizers:
         self.stateful: list[Any] = [*phase.optimizers, *self._schedulers]
         self._first_states = [copy.deepcopy(one.state_dict()) for one in self.stateful]
         self._find_parameters()
+        self._warn_of_dropped_schedulers()
+
+    def _warn_of_dropped_schedulers(self) -> None:
+        """A scheduler marks its optimiser's `step`, and that mark stays when the scheduler is gone."""
+        scheduled = [scheduler.optimizer for scheduler in self._schedulers]
+        for optimizer in (member.optimizer for member in self.members):
+            if optimizer not in scheduled and hasattr(optimizer.step, "_wrapped_by_lr_sched"):
+                self._observer.warn(
+                    f"A scheduler was built for {type(optimizer).__name__}, but optimizers() does not return it, so "
+                    "trainlab neither steps nor saves it. Return tl.Phase(optimizer, scheduler=...)."
+                )
 
     def close(self) -> None:
         """Note how these were built, in case the recipe hands the same objects to a later run."""

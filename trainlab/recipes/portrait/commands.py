@@ -85,6 +85,10 @@ def _require_same_architecture(changes: dict[str, Any], theirs: dict[str, Any], 
         wanted = map(model_source, asked.split("|")) if name == "identity" else [np.array(asked, object).tolist()]
         if theirs[name] not in wanted:
             raise ValueError(f"{start} has {name}={theirs[name]}, and a stage keeps its start's. Leave {name} out.")
+    if "motion_size" in changes and "image_size" in theirs:  # the one convention that also decides a layer's shape
+        asked = convert("motion_size", changes["motion_size"], get_type_hints(Architecture)["motion_size"])
+        if (size := theirs.get("motion_size") or theirs["image_size"]) != (asked or theirs["image_size"]):
+            raise ValueError(f"{start} has motion_size={size}, and a stage keeps its start's. Leave motion_size out.")
 
 
 def experiment(
