@@ -90,7 +90,8 @@ def refresh(file: Path, root: Path = ROOT) -> None:
         )
         variables = {"OMP_NUM_THREADS": "1", "TRAINLAB_DATA": str(DATA), "TRAINLAB_CACHE": f"{folder}/cache"}
         client.execute(cwd=folder, env=os.environ | variables)
-    notebook = nbformat.reads(nbformat.writes(notebook).replace(f"{folder}/", ""), 4)  # its paths become relative
+    without_paths = nbformat.writes(notebook).replace(f"{folder}/", "").replace(f"{DATA}/", "$TRAINLAB_DATA/")
+    notebook = nbformat.reads(without_paths, 4)
     notebook.metadata = metadata
     for cell in code_cells(notebook):
         cell.outputs = [] if has_tag(cell, "not-stored") else list(filter(is_worth_storing, cell.outputs))
