@@ -156,9 +156,9 @@ def _other_constants(job: Job, struck: list[str]) -> list[str]:
     saved = store.load(job.start, "weights", verify=False, mapped=True, joined=False)  # what is split was trained
     for name, tensor in own_state(job.recipe, keep_vars=True).items():
         is_constant = is_ordinary(tensor) and not tensor.requires_grad and f"values of {name}" not in struck
-        if is_constant and layout_of(tensor) == layout_of(saved.get(name)):
-            if not _same_but_for_rounding(tensor.cpu(), saved[name]):
-                names.append(name)
+        is_comparable = is_constant and layout_of(tensor) == layout_of(saved.get(name))
+        if is_comparable and not _same_but_for_rounding(tensor.cpu(), saved[name]):
+            names.append(name)
     return names
 
 
