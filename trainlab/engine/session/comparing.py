@@ -166,7 +166,7 @@ def _same_but_for_rounding(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
     """Another processor draws the same random numbers with other rounding, which is large beside the smallest."""
     if torch.equal(ours, theirs):
         return True
-    ours, theirs = ours.cdouble(), theirs.cdouble()
+    ours, theirs = ours.to(torch.complex128), theirs.to(torch.complex128)
     largest = theirs.abs().nan_to_num(posinf=0).max().item()
     return torch.allclose(ours, theirs, atol=1e-6 * largest, equal_nan=True)
 
