@@ -3079,8 +3079,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                        'trainlab/engine/train/optimizers.py'),
                                                   'trainlab.engine.train.optimizers.Optimizers._schedulers_state': ( 'engine/train/optimizers.html#optimizers._schedulers_state',
                                                                                                                      'trainlab/engine/train/optimizers.py'),
-                                                  'trainlab.engine.train.optimizers.Optimizers._warn_of_dropped_schedulers': ( 'engine/train/optimizers.html#optimizers._warn_of_dropped_schedulers',
-                                                                                                                               'trainlab/engine/train/optimizers.py'),
                                                   'trainlab.engine.train.optimizers.Optimizers.close': ( 'engine/train/optimizers.html#optimizers.close',
                                                                                                          'trainlab/engine/train/optimizers.py'),
                                                   'trainlab.engine.train.optimizers.Optimizers.follow_user': ( 'engine/train/optimizers.html#optimizers.follow_user',

@@ -83,7 +83,7 @@ def _optimizer_options(job: Job, steps: int) -> dict[str, str]:
         reset_if_used(job.recipe, *job.callbacks)
         with attributes_restored(job.recipe):
             try:
-                phases, kept = checked_phases(job.recipe, job.settings.lr, job.callbacks)
+                phases, kept = checked_phases(job.recipe, job.settings.lr, job.callbacks, warn=lambda text: None)
             except Unsupported:
                 raise
             except Exception:  # they may need the GPU; any real mistake is raised again when training starts

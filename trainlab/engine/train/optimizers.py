@@ -289,17 +289,6 @@ class Optimizers:
         self.stateful: list[Any] = [*phase.optimizers, *self._schedulers]
         self._first_states = [copy.deepcopy(one.state_dict()) for one in self.stateful]
         self._find_parameters()
-        self._warn_of_dropped_schedulers()
-
-    def _warn_of_dropped_schedulers(self) -> None:
-        """A scheduler marks its optimiser's `step`, and that mark stays when the scheduler is gone."""
-        scheduled = [scheduler.optimizer for scheduler in self._schedulers]
-        for optimizer in (member.optimizer for member in self.members):
-            if optimizer not in scheduled and hasattr(optimizer.step, "_wrapped_by_lr_sched"):
-                self._observer.warn(
-                    f"A scheduler was built for {type(optimizer).__name__}, but optimizers() does not return it, so "
-                    "trainlab neither steps nor saves it. Return tl.Phase(optimizer, scheduler=...)."
-                )
 
     def close(self) -> None:
         """Note how these were built, in case the recipe hands the same objects to a later run."""
@@ -445,16 +434,20 @@ def phases_of(recipe: Recipe, lr: float) -> Mapping[str, Phase]:
     return phases
 
 
-def check_schedulers(phases: Mapping[str, Phase], kept: Sequence[LRScheduler]) -> None:
-    """Refuse a scheduler that has set its first rate and that nothing can step."""
+def check_schedulers(phases: Mapping[str, Phase], kept: Sequence[LRScheduler], warn: Callable[[str], None]) -> None:
+    """Refuse a scheduler that nothing can step if it has set its first rate, and otherwise `warn` of it."""
     for name, phase in phases.items():
         known = [scheduler.optimizer for scheduler in (*phase.schedulers, *kept)]
-        for optimizer in phase.optimizers:
-            groups = optimizer.param_groups
-            if optimizer not in known and any(one.get("initial_lr", one["lr"]) != one["lr"] for one in groups):
+        for optimizer in (one for one in phase.optimizers if one not in known):
+            if any(group.get("initial_lr", group["lr"]) != group["lr"] for group in optimizer.param_groups):
                 raise Unsupported(
                     f"optimizers() builds a scheduler for {name!r} and then drops it, so its first rate would hold for "
                     "ever. Return tl.Phase(optimizer, scheduler=...)."
+                )
+            if hasattr(optimizer.step, "_wrapped_by_lr_sched"):  # a scheduler's mark, which stays when that is gone
+                warn(
+                    f"A scheduler was built for {type(optimizer).__name__}, but optimizers() does not return it, so "
+                    "trainlab neither steps nor saves it. Return tl.Phase(optimizer, scheduler=...)."
                 )
 
 

@@ -118,10 +118,13 @@ def check_state(recipe: Recipe, settings: Settings, warn: Callable[[str], None])
         warn("Small gradients of float16 weights round to zero unless the loss is scaled. Pass precision='fp16'.")
 
 
-def checked_phases(recipe: Recipe, lr: float, callbacks: Sequence[Any]) -> tuple[Mapping[str, Phase], list[Any]]:
+def checked_phases(
+    recipe: Recipe, lr: float, callbacks: Sequence[Any], warn: Callable[[str], None]
+) -> tuple[Mapping[str, Phase], list[Any]]:
     """The recipe's phases, and the schedulers that it or its callbacks keep."""
     phases = phases_of(recipe, lr)
-    check_schedulers(phases, kept := schedulers_in(recipe, *callbacks))
+    kept = schedulers_in(recipe, *callbacks)
+    check_schedulers(phases, kept, warn)
     return phases, kept
 
 # %% ../../../nbs/engine/train/05_state.ipynb #0832bc86
@@ -195,7 +198,7 @@ class TrainingState:
         self._own = {name: parameter for name, parameter in self._parameters.items() if name in own}
         self.masters = MasterWeights(self._own.values())
         with self.masters.in_place():  # some optimisers make their state at once, in the parameters' type
-            phases, kept = checked_phases(self.recipe, settings.lr, callbacks)
+            phases, kept = checked_phases(self.recipe, settings.lr, callbacks, self.observer.warn)
             self.phases = [
                 self.phase_class(index, name, phase, self.recipe, settings, group, self.observer, kept)
                 for index, (name, phase) in enumerate(phases.items())
